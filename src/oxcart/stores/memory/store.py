@@ -180,6 +180,12 @@ class MemoryStore(Store):
         return self._counted(self._data.purge(self._data.jobs.ended(which, ended_before), limit))
 
     @_atomic
+    def delete(self, ids: Sequence[str]) -> int:
+        rows = map(self._data.jobs.by_id.get, set(ids))
+        ended = (row for row in rows if row and row.state in ENDED)
+        return self._counted(self._data.purge(ended, len(ids)))
+
+    @_atomic
     def trim(self, ended_before: float, limit: int) -> int:
         done = JobFilter(states=DONE)
         excess = max(0, self._data.jobs.total(done) - self._keep)

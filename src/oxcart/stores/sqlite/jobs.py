@@ -77,6 +77,14 @@ def purge(db: Session, which: JobFilter, ended_before: float, limit: int) -> int
         ended_before=ended_before,
         limit=limit,
     )
+    return _delete(db, doomed)
+
+
+def delete(db: Session, ids: Sequence[str]) -> int:
+    return _delete(db, db.rows("deletable", ids=array(ids)))
+
+
+def _delete(db: Session, doomed: Sequence[tuple[int, str, int]]) -> int:
     if doomed:
         seqs, ids, lanes = zip(*doomed, strict=True)
         db.run("purge", seqs=array(seqs), ids=array(ids))

@@ -102,6 +102,9 @@ class SQLiteStore(Store):
     def purge(self, which: JobFilter, ended_before: float, limit: int) -> int:
         return self._write(jobs.purge, which, ended_before, limit)
 
+    def delete(self, ids: Sequence[str]) -> int:
+        return self._write(jobs.delete, ids)
+
     def enlist(self, worker: str, lease: float, info: bytes) -> None:
         def add(db: Session) -> None:
             if db.run("enlist", worker=worker, lease=lease, info=info, now=self._clock()):

@@ -119,6 +119,17 @@ WHERE lane.namespace = :namespace
     )
 LIMIT :limit;
 
+-- name: deletable
+SELECT job.seq, job.id, job.lane
+FROM job CROSS JOIN outcome USING (seq)
+WHERE job.namespace = :namespace AND job.id IN (SELECT value FROM json_each(:ids))
+    AND NOT EXISTS (
+        SELECT 1 FROM edge
+        CROSS JOIN job_now AS child ON child.namespace = edge.namespace AND child.id = edge.child
+        WHERE edge.namespace = :namespace AND edge.parent = job.id
+            AND child.state NOT IN ('completed', 'cancelled')
+    );
+
 -- name: purge
 UPDATE counter SET purged_seq = max(purged_seq, (SELECT max(seq) FROM job));
 DELETE FROM job WHERE seq IN (SELECT value FROM json_each(:seqs));

@@ -8,6 +8,7 @@ from oxcart.model import (
     State,
 )
 from oxcart.testing.contract.rig import (
+    AWKWARD,
     START,
     Fixtures,
     Rig,
@@ -90,6 +91,55 @@ class Retention(Fixtures):
         )
         assert rig.store.purge(JobFilter(), LATER, 1) == 1
         assert rig.store.read(["free"]) == {}
+
+    def test_delete_takes_only_the_named_jobs_that_have_ended(self, rig: Rig) -> None:
+        rig.enlist()
+        rig.put(*(job_in(state, state.value, ended_at=START + 1000) for state in State))
+        rig.put(job_in(State.COMPLETED, "unnamed"))
+        assert rig.store.delete([]) == 0
+        named = [*(state.value for state in State), "completed", "unknown"]
+        assert [rig.store.delete(named) for _ in range(2)] == [len(ENDED), 0]
+        left = [state for state in State if state not in ENDED]
+        assert ids(rig.all_rows()) == [*left, "unnamed"]
+        assert sorted((count.state, count.jobs) for count in rig.store.counts()) == sorted(
+            (state, 1) for state in (*left, State.COMPLETED)
+        )
+
+    def test_delete_leaves_nothing_behind(self, rig: Rig) -> None:
+        rig.start(job("a"))
+        rig.apply(
+            inserts=[job("p"), job_in(State.CANCELLED, "c")],
+            watch=["a"],
+            edges=[Edge("p", "a"), Edge("a", "c")],
+            notes=[Note("a", "k", b"v"), Note("c", "k", b"v")],
+        )
+        rig.settle("a", result=b"r")
+        assert rig.store.delete(["a"]) == 1
+        assert rig.store.purge(JobFilter([State.COMPLETED]), LATER, 10) == 0
+        rig.put(job("a"))
+        assert as_given(rig.row("a")) == job("a")
+        assert rig.store.notes(["a", "c"]) == [Note("c", "k", b"v")]
+        assert rig.store.children(["p", "a"], 10) == []
+        assert rig.store.parents("a", 10) == rig.store.parents("c", 10) == []
+
+    def test_delete_leaves_a_job_that_is_still_needed(self, rig: Rig) -> None:
+        rig.apply(
+            inserts=[
+                *jobs("p", 2, state=State.COMPLETED, ended_at=START),
+                job_in(State.FAILED, "c"),
+            ],
+            edges=[Edge("p0", "c", open=False)],
+        )
+        assert rig.store.delete(["p0", "p1"]) == 1
+        assert ids(rig.all_rows()) == ["p0", "c"]
+        assert rig.store.delete(["c"]) == 1
+        assert rig.store.delete(["p0"]) == 1
+
+    def test_delete_takes_many_ids_and_any_text(self, rig: Rig) -> None:
+        names = [*AWKWARD, *(f"j{n}" for n in range(1500))]
+        rig.put(*(job_in(State.FAILED, name) for name in names))
+        assert rig.store.delete(names[1:]) == len(names) - 1
+        assert ids(rig.all_rows()) == names[:1]
 
     def test_trim_leaves_jobs_within_the_stores_cap(self, rig: Rig) -> None:
         rig.put(*(job_in(state, state.value) for state in ENDED))
