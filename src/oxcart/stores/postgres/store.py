@@ -149,6 +149,9 @@ class PostgresStore(Store):
     def purge(self, which: JobFilter, ended_before: float, limit: int) -> int:
         return int(self._do("purge", *_filter(which), ended_before, limit))
 
+    def delete(self, ids: Sequence[str]) -> int:
+        return int(self._do("delete_jobs", texts(ids)))
+
     # Leases
 
     def enlist(self, worker: str, lease: float, info: bytes) -> None:

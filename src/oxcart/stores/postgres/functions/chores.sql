@@ -50,16 +50,13 @@ BEGIN
             ORDER BY position OFFSET 0) e));
 END $$;
 
--- Purges among the jobs of some rows of `endings`, and leaves one row for those that remain.
-CREATE OR REPLACE FUNCTION _purge_batch(
-    p_ns bigint, p_pair bigint, p_state text, p_before float8, p_limit bigint, p_endings tid[],
-    p_seqs bigint[]
+-- Deletes up to `p_limit` of these jobs that ended before the time and are no longer needed.
+CREATE OR REPLACE FUNCTION _delete_ended(
+    p_ns bigint, p_pair bigint, p_state text, p_seqs bigint[], p_before float8, p_limit bigint
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     v_rows tid[];
     v_gone bigint[];
-    v_left bigint[];
-    v_first_end float8;
 BEGIN
     v_rows := ARRAY(
         SELECT ctid FROM status WHERE state = p_state AND ctid = ANY (ARRAY(
@@ -75,19 +72,42 @@ BEGIN
         RETURNING seq
     )
     SELECT array_agg(seq) INTO v_gone FROM gone;
-    IF v_gone IS NOT NULL THEN
-        PERFORM _delete_bodies(p_ns, v_gone);
-        INSERT INTO tallies (ns, pair, state, jobs)
-        VALUES (p_ns, p_pair, p_state, -cardinality(v_gone));
+    IF v_gone IS NULL THEN
+        RETURN 0;
     END IF;
+    PERFORM _delete_bodies(p_ns, v_gone);
+    INSERT INTO tallies (ns, pair, state, jobs)
+    VALUES (p_ns, p_pair, p_state, -cardinality(v_gone));
+    RETURN cardinality(v_gone);
+END $$;
 
+-- The jobs' rows in `endings` stay until a purge comes to them.
+CREATE OR REPLACE FUNCTION delete_jobs(p_ns bigint, p_ids text[])
+RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(sum(_delete_ended(p_ns, pair, state, seqs, 'infinity', NULL)), 0)
+        FROM (SELECT pair, array_agg(seq) AS seqs FROM _find(p_ns, p_ids) GROUP BY pair) AS jobs,
+             unnest('{completed,failed,cancelled}'::text[]) AS state);
+END $$;
+
+-- Purges among the jobs of some rows of `endings`, and leaves one row for those that remain.
+CREATE OR REPLACE FUNCTION _purge_batch(
+    p_ns bigint, p_pair bigint, p_state text, p_before float8, p_limit bigint, p_endings tid[],
+    p_seqs bigint[]
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    v_purged bigint := _delete_ended(p_ns, p_pair, p_state, p_seqs, p_before, p_limit);
+    v_left bigint[];
+    v_first_end float8;
+BEGIN
     SELECT array_agg(DISTINCT seq), min(ended_at) INTO v_left, v_first_end
     FROM _rows_in(p_state, p_pair, p_seqs);
     IF v_left IS NULL OR cardinality(v_left) < cardinality(p_seqs) THEN
         DELETE FROM endings WHERE ctid = ANY (p_endings);
         INSERT INTO endings SELECT p_pair, v_first_end, p_state, v_left WHERE v_left IS NOT NULL;
     END IF;
-    RETURN coalesce(cardinality(v_gone), 0);
+    RETURN v_purged;
 END $$;
 
 CREATE OR REPLACE FUNCTION _purge_pair(
