@@ -56,6 +56,20 @@ def test_jobs_that_are_needed_hold_up_no_purge_and_cost_no_newer_job_its_place(s
     assert store.purge(JobFilter(), NOW, 100) == 3
 
 
+def test_deleting_by_id_goes_on_past_what_one_script_looks_at(store):
+    needed = [ended(f"p{n}", 1) for n in range(STEP)]
+    spare = [ended(n, 2, State.FAILED) for n in range(STEP + 5)]
+    edges = [Edge(row.id, "child", n) for n, row in enumerate(needed)]
+    rows = [*needed, job("child", state=State.WAITING), *spare, ended("unnamed", 1)]
+    store.apply(Change(inserts=rows, edges=edges))
+    assert store.delete(["unknown", "0", *ids(rows[:-1])]) == len(spare)
+    assert {count.state: count.jobs for count in store.counts()} == {
+        State.COMPLETED: STEP + 1,
+        State.WAITING: 1,
+    }
+    assert store.purge(JobFilter(), NOW, 10**6) == 1
+
+
 def test_purging_every_job_leaves_no_keys_of_theirs(store, redis_server):
     long = bytes(5000)
     rows = [job(n, key=f"k{n % 7}" * (n % 2), args=long[: n * 2]) for n in range(2 * STEP + 100)]

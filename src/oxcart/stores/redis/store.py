@@ -154,11 +154,19 @@ class RedisStore(Store):
         return int(self._run("note", blobs, worker=worker, notes=requests.notes(notes, blobs)))
 
     def purge(self, which: JobFilter, ended_before: float, limit: int) -> int:
-        return self._delete(which, ended_before, limit, keep=0)
+        return self._purge(which, ended_before, limit, keep=0)
 
     def trim(self, ended_before: float, limit: int) -> int:
         capped = JobFilter(states=(State.COMPLETED, State.CANCELLED))
-        return self._delete(capped, ended_before, limit, self._settings.keep)
+        return self._purge(capped, ended_before, limit, self._settings.keep)
+
+    def delete(self, ids: Sequence[str]) -> int:
+        ids = list(dict.fromkeys(ids))
+        done = deleted = 0
+        while done < len(ids):
+            dealt_with, count = self._run("delete", ids=ids[done : done + STEP], budget=STEP)
+            done, deleted = done + dealt_with, deleted + count
+        return deleted
 
     # Leases
 
@@ -307,7 +315,7 @@ class RedisStore(Store):
         seconds, microseconds = self._pool().read("TIME")
         return int(seconds) + int(microseconds) / 1e6
 
-    def _delete(self, which: JobFilter, ended_before: float, limit: int, keep: int) -> int:
+    def _purge(self, which: JobFilter, ended_before: float, limit: int, keep: int) -> int:
         request = requests.job_filter(which, ENDED) | {"budget": STEP}
         deleted, past = 0, None
         while True:
