@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from oxcart.schedules import Missed, Overlap, Schedules
     from oxcart.webhooks import Webhook, WebhookOptions
     from oxcart.worker import Worker
-    from oxcart.worker.chores.chore import Chore, Site
+    from oxcart.worker.chores.chore import Chore, WorkerView
     from oxcart.worker.options import WorkerArguments
 
 P = ParamSpec("P")
@@ -310,10 +310,10 @@ def _listed(prepared: Iterable[Prepared[R]]) -> list[Prepared[R]]:
     return list(prepared)
 
 
-def _fire_schedules(site: Site) -> Chore:
+def _fire_schedules(worker: WorkerView) -> Chore:
     from oxcart.schedules.firing import Firing
 
-    return Firing(site)
+    return Firing(worker)
 
 
 def _calling_module(app: App) -> str:

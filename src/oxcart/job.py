@@ -103,7 +103,7 @@ class Job(Generic[R_co]):
                 checked(describe(engine, [ending])[0])
 
         tell = Callback(report)
-        engine.waiter.add([self._watch(lambda ending: engine.waiter.courier.post(tell, ending))])
+        engine.waiter.add([self._watch(lambda ending: engine.waiter.calls.post(tell, ending))])
 
     def cancel(self) -> bool:
         """Cancel the job, stopping it if it is running. Returns false if it had already ended.

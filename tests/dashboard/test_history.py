@@ -8,7 +8,7 @@ from oxcart.engine import history
 from oxcart.engine.history import SPANS, Period, adding, bucket, percentile, read_history
 from oxcart.model import Claim, Move, State
 from oxcart.stores.contract import Conflict
-from oxcart.worker.chores.history import Chronicle
+from oxcart.worker.chores.history import HistoryWriter
 from tests.support import eventually
 
 NOON = 1_800_000_000
@@ -37,8 +37,8 @@ def test_a_worker_counts_outcomes_in_every_span(shop, store):
 
 
 def test_the_chore_sleeps_until_a_job_runs_and_again_afterwards(shop, store):
-    site = SimpleNamespace(engine=shop.app.engine, lease=SimpleNamespace(clock_offset=NOON))
-    chore, nothing = Chronicle(site), SimpleNamespace(offers=[])
+    worker = SimpleNamespace(engine=shop.app.engine, lease=SimpleNamespace(clock_offset=NOON))
+    chore, nothing = HistoryWriter(worker), SimpleNamespace(offers=[])
     chore.notice(nothing, [], [])
     assert chore.next_at == chore.run() == float("inf") and not store.records("history/")
 

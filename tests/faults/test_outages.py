@@ -74,9 +74,9 @@ def test_restarts_under_load_lose_nothing_and_rerun_nothing(server, project):
 
 def test_wake_ups_resume_after_a_restart(server, project):
     source = f"""{WORKLOAD}
-    import oxcart.worker.trader
+    import oxcart.worker.exchanger
     if os.environ.get("NEVER_POLL"):
-        oxcart.worker.trader.POLL = 3600
+        oxcart.worker.exchanger.POLL = 3600
     """
     shop = project.create(source, server.url)
     project.worker(env={"NEVER_POLL": "1"})

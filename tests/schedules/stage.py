@@ -96,7 +96,7 @@ class Stage:
 
     def _is_settled(self, firing):
         revision = firing.engine.store.get(["revision"]).get("revision")
-        if firing.site.steering.revision != (revision.version if revision else 0):
+        if firing.worker.selector.revision != (revision.version if revision else 0):
             return False
         # The agenda is the supervisor's own, so this reads it without tidying it.
         is_busy = firing._has_news() or firing._stale_shards

@@ -16,7 +16,7 @@ import os, signal, sys
 from pathlib import Path
 
 import oxcart
-from oxcart.worker.chores import inbox
+from oxcart.worker.chores import resolution
 
 app = oxcart.App("shop")
 LOG = Path(__file__).with_name("log")
@@ -64,7 +64,7 @@ def work_in_a_child():
 
 
 def die_before_admitting_follow_ups():
-    inbox.resolve = lambda engine: die() if engine.store.inbox(1) else 0
+    resolution.resolve = lambda engine: die() if engine.store.inbox(1) else 0
     with app.worker():
         signal.pause()
 

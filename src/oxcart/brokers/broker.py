@@ -16,7 +16,7 @@ from oxcart.errors import ConfigurationError
 from oxcart.task import Task
 
 if TYPE_CHECKING:
-    from oxcart.worker.chores.chore import Chore, Site
+    from oxcart.worker.chores.chore import Chore, WorkerView
 
 
 class Broker:
@@ -67,11 +67,11 @@ def bindings_of(engine: Engine) -> list[Binding]:
     return [d.outlet for d in engine.registry.definitions() if isinstance(d.outlet, Binding)]
 
 
-def _make_source(site: Site) -> Chore:
+def _make_source(worker: WorkerView) -> Chore:
     # Producers are spared importing the worker.
     from oxcart.brokers.source import BrokerSource
 
-    return BrokerSource(site, bindings_of)
+    return BrokerSource(worker, bindings_of)
 
 
 def _check_owners(engine: Engine, tasks: Mapping[str, Task[..., Any]]) -> None:

@@ -19,7 +19,7 @@ from oxcart.brokers.status import PollerStatus, PollState
 from oxcart.model import Claim, Gate, Move
 from oxcart.policy.outcomes import handed_back
 from oxcart.stores.claiming import RECHECK, covers
-from oxcart.worker.chores.chore import Site
+from oxcart.worker.chores.chore import WorkerView
 
 log = logging.getLogger("oxcart.brokers")
 
@@ -31,15 +31,15 @@ LONGEST_READY = 10.0
 
 
 class Poller:
-    def __init__(self, site: Site, binding: Binding) -> None:
+    def __init__(self, worker: WorkerView, binding: Binding) -> None:
         self.binding = binding
         self.has_more = False
         """Whether the broker had messages when it was last asked."""
-        self._site = site
+        self._worker = worker
         self._table = table = _table_of(binding)
-        self._outage = outage = Outage(binding, site.lease.beat_soon)
+        self._outage = outage = Outage(binding, worker.lease.beat_soon)
         self._custody = custody = Custody(binding, outage)
-        self._settler = Settler(site, binding, custody, table)
+        self._settler = Settler(worker, binding, custody, table)
         self._admitter = Admitter(binding, outage, custody, self._settler, table)
         self._relay = Relay(binding, outage, table)
         self._lock = threading.Lock()
@@ -117,7 +117,7 @@ class Poller:
         elif state_error:
             state = "state_down"
         return PollerStatus(
-            worker=self._site.lease.worker,
+            worker=self._worker.lease.worker_id,
             state=state,
             breaker=self._outage.breaker,
             error=self._outage.error or state_error,
@@ -135,10 +135,10 @@ class Poller:
 
     def _gates(self) -> list[Gate]:
         lane = self.binding.queue, self.binding.definition.name, ""
-        return [gate for gate in self._site.steering.gates if covers(gate, *lane)]
+        return [gate for gate in self._worker.selector.gates if covers(gate, *lane)]
 
     def _obstacle(self) -> PollState | None:
-        pauses, binding = self._site.steering.controls.pauses, self.binding
+        pauses, binding = self._worker.selector.controls.pauses, self.binding
         if self._stopping.is_set():
             return "stopped"
         if pauses.all and any(pauses.covering(binding.queue, n) for n in binding.definition.names):
@@ -160,7 +160,7 @@ class Poller:
             if rest > 0:
                 (self._wake if self._state == "full" else self._stopping).wait(rest)
         self._admitter.give_back()
-        self._site.nudge()
+        self._worker.nudge()
 
     def _turn(self) -> float:
         """Returns how long to rest."""
@@ -174,7 +174,7 @@ class Poller:
         if not (wanted := self._wanted()):
             return REST
         self._state = "polling"
-        allowance = Allowance(self._site.engine.store, self.binding.queue, self._gates())
+        allowance = Allowance(self._worker.engine.store, self.binding.queue, self._gates())
         if not allowance.room:
             self._state = "limited"
             self._wake.wait(RECHECK / 2)
@@ -206,26 +206,26 @@ class Poller:
         return max(0, min(room, self.binding.settings.batch_size))
 
     def _admit(self, most: int) -> None:
-        lease = self._site.lease
-        worker = lease.worker
+        lease = self._worker.lease
+        worker = lease.worker_id
         if lease.is_revoked or not (jobs := self._admitter.admit(worker, most, self._gates())):
             return
         with self._lock:
-            if lease.is_revoked or lease.worker != worker or self._stopping.is_set():
+            if lease.is_revoked or lease.worker_id != worker or self._stopping.is_set():
                 self._settler.add([Ending(delivery, c, handed_back(c)) for delivery, c in jobs])
             else:
                 now = monotonic()
                 self._ready.update((claim.id, (delivery, claim, now)) for delivery, claim in jobs)
-        self._site.nudge()
+        self._worker.nudge()
 
     def _keep(self) -> None:
         """This has a thread to itself, so that a slow store cannot cost a message its hiding."""
         while not self._closed.wait(self.binding.settings.visibility / 6):
             self._custody.extend()
             if self._table and (ids := list(self._settler.in_hand)):
-                lease = self._site.lease
+                lease = self._worker.lease
                 try:
-                    self._table.renew(ids, lease.worker, monotonic() + lease.clock_offset)
+                    self._table.renew(ids, lease.worker_id, monotonic() + lease.clock_offset)
                 except Exception as error:
                     log.warning("Claims on %r not renewed: %s", self.binding.queue, explain(error))
 

@@ -13,7 +13,7 @@ from oxcart.brokers.state import Table
 from oxcart.engine.controls import until_no_conflict
 from oxcart.model import ENDED, Claim, Move
 from oxcart.worker import reports
-from oxcart.worker.chores.chore import Site
+from oxcart.worker.chores.chore import WorkerView
 
 log = logging.getLogger("oxcart.brokers")
 
@@ -39,13 +39,15 @@ class Ending(NamedTuple):
 
 
 class Settler:
-    def __init__(self, site: Site, binding: Binding, custody: Custody, table: Table | None) -> None:
+    def __init__(
+        self, worker: WorkerView, binding: Binding, custody: Custody, table: Table | None
+    ) -> None:
         self.in_hand: dict[str, Delivery] = {}
         """By job id, from the claim until the outcome is recorded."""
         self.error: str | None = None
         self.expected_by = 0.0
         """Until then, finding the queue empty does not show that it is drained."""
-        self._site = site
+        self._worker = worker
         self._queue = binding.queue
         self._custody = custody
         self._table = table
@@ -86,7 +88,7 @@ class Settler:
             self._tell(batch, recorded)
             with self._changed:
                 del self._endings[: len(batch)]
-            self._site.nudge()
+            self._worker.nudge()
 
     def _next_batch(self) -> list[Ending]:
         with self._changed:
@@ -100,12 +102,12 @@ class Settler:
             if moves := [e.move for e in batch if e.move and e.delivery.worker == worker]:
                 if self._table:
                     self._table.record(moves, worker)
-                ids = until_no_conflict(books.record, self._site.engine.store, worker, moves)
+                ids = until_no_conflict(books.record, self._worker.engine.store, worker, moves)
                 recorded.update((worker, id) for id in ids)
         return recorded
 
     def _tell(self, batch: list[Ending], recorded: set[tuple[str, str]]) -> None:
-        now = monotonic() + self._site.lease.clock_offset
+        now = monotonic() + self._worker.lease.clock_offset
         done, again, claims, moves = [], [], [], []
         for delivery, claim, move, is_news in batch:
             if self.in_hand.get(claim.id) is delivery:
@@ -120,7 +122,7 @@ class Settler:
             if is_news:
                 claims.append(claim)
                 moves.append(move)
-        reports.report(self._site.engine.bus, claims, moves)
+        reports.report(self._worker.engine.bus, claims, moves)
         self._custody.acknowledge(done)
         self._custody.release(again)
         if again:

@@ -10,7 +10,7 @@ from oxcart.brokers.status import ROLE
 from oxcart.engine.core import Engine
 from oxcart.model import Claim, Exchanged, Move, Offer, Want
 from oxcart.stores.claiming import queues_in_turn
-from oxcart.worker.chores.chore import Site
+from oxcart.worker.chores.chore import WorkerView
 from oxcart.worker.sources import Source
 
 LAST_POLL = 1.5
@@ -18,8 +18,8 @@ LAST_POLL = 1.5
 
 
 class BrokerSource(Source):
-    def __init__(self, site: Site, bindings_of: Callable[[Engine], list[Binding]]) -> None:
-        super().__init__(site)
+    def __init__(self, worker: WorkerView, bindings_of: Callable[[Engine], list[Binding]]) -> None:
+        super().__init__(worker)
         self.tasks = frozenset()
         self._bindings_of = bindings_of
         self._pollers: dict[str, Poller] = {}
@@ -76,8 +76,8 @@ class BrokerSource(Source):
     def _follow_registry(self) -> None:
         if self._registry_version == self.engine.registry.version:
             return
-        self._registry_version, queues = self.engine.registry.version, self.site.options.queues
+        self._registry_version, queues = self.engine.registry.version, self.worker.options.queues
         for binding in self._bindings_of(self.engine):
             if binding.queue not in self._pollers and (queues is None or binding.queue in queues):
-                self._pollers[binding.queue] = Poller(self.site, binding)
+                self._pollers[binding.queue] = Poller(self.worker, binding)
                 self.tasks |= frozenset(binding.definition.names)

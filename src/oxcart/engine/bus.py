@@ -50,7 +50,7 @@ class Callback:
             asyncio.run(coroutine)
 
 
-class Courier:
+class CallQueue:
     """Makes calls in order, on a thread that exists only while there are some to make."""
 
     def __init__(self, max_behind: int | None = None) -> None:
@@ -98,14 +98,14 @@ class Bus:
     """The event listeners of one app."""
 
     def __init__(self) -> None:
-        self.listeners: tuple[tuple[type[Event], Callback, Courier], ...] = ()
+        self.listeners: tuple[tuple[type[Event], Callback, CallQueue], ...] = ()
 
     def add(self, kind: type[Event], fn: Callable[[Any], object]) -> None:
         if not (isinstance(kind, type) and issubclass(kind, Event)):
             raise ConfigurationError(f"Listen to a class from oxcart.events, not {kind!r}")
         # One function hears its events in order, whatever their kinds.
-        couriers = [courier for _, callback, courier in self.listeners if callback.fn == fn]
-        self.listeners += ((kind, Callback(fn), couriers[0] if couriers else Courier(MAX_BEHIND)),)
+        queues = [calls for _, callback, calls in self.listeners if callback.fn == fn]
+        self.listeners += ((kind, Callback(fn), queues[0] if queues else CallQueue(MAX_BEHIND)),)
 
     def remove(self, kind: type[Event], fn: Callable[[Any], object]) -> None:
         self.listeners = tuple(
@@ -116,13 +116,13 @@ class Bus:
         return any(issubclass(kind, heard) for heard, _, _ in self.listeners)
 
     def emit(self, event: Event) -> None:
-        for kind, callback, courier in self.listeners:
+        for kind, callback, calls in self.listeners:
             if isinstance(event, kind):
-                courier.post(callback, event)
+                calls.post(callback, event)
 
     def flush(self, timeout: float = 1.0) -> None:
-        for _, _, courier in self.listeners:
-            courier.flush(timeout / len(self.listeners))
+        for _, _, calls in self.listeners:
+            calls.flush(timeout / len(self.listeners))
 
     def forget_threads(self) -> None:
         listeners, self.listeners = self.listeners, ()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from uuid_utils import uuid4
 
-from oxcart.engine.bus import Courier
+from oxcart.engine.bus import CallQueue
 from oxcart.engine.resolver import find
 from oxcart.errors import JobNotFound, OxcartError, StoreUnavailable, UsageError
 from oxcart.model import ENDED, Change, JobRow
@@ -58,7 +58,7 @@ def seen_by_all_waiters(store: Store) -> float:
 
 class Waiter:
     def __init__(self, engine: Engine) -> None:
-        self.courier = Courier()
+        self.calls = CallQueue()
         self._engine = engine
         self._lock = threading.Lock()
         self._watches: dict[str, list[Watch]] = {}
@@ -96,43 +96,43 @@ class Waiter:
             self._deliver_to_all(
                 UsageError("The app was closed while this job was being waited for")
             )
-        self.courier.flush(POLL)
+        self.calls.flush(POLL)
 
     def _run(self) -> None:
-        visit = _Visit(self._engine, self._wake.set)
+        session = _Session(self._engine, self._wake.set)
         try:
-            while self._goes_on(visit):
+            while self._goes_on(session):
                 began = time.monotonic()
                 self._wake.clear()
-                self._look(visit)
+                self._look(session)
                 # With very many jobs to check, leave most of the time to those who end them.
                 if (took := time.monotonic() - began) > 0.005:
                     time.sleep(min(2 * took, POLL / 2))
-                self._wake.wait(POLL if visit.is_signed_in else SIGN_IN_AFTER)
+                self._wake.wait(POLL if session.is_signed_in else SIGN_IN_AFTER)
         finally:
-            visit.end()
+            session.end()
 
-    def _goes_on(self, visit: _Visit) -> bool:
+    def _goes_on(self, session: _Session) -> bool:
         with self._lock:
             if self._watches:
-                visit.needed_at = time.monotonic()
-            elif time.monotonic() - visit.needed_at > POLL and self._is_current():
+                session.needed_at = time.monotonic()
+            elif time.monotonic() - session.needed_at > POLL and self._is_current():
                 self._thread = None
             return self._is_current()
 
     def _is_current(self) -> bool:
         return self._thread is threading.current_thread()
 
-    def _look(self, visit: _Visit) -> None:
+    def _look(self, session: _Session) -> None:
         try:
-            store = visit.listen()
+            store = session.listen()
             looked_at = store.now()
             if ids := list(self._watches):
                 unfinished = store.unfinished(ids)
                 others = [id for id in ids if id not in unfinished]
                 for start in range(0, len(others), READ_PAGE):
                     self._deliver_ended(others[start : start + READ_PAGE])
-                visit.sign_in(looked_at)
+                session.sign_in(looked_at)
         except StoreUnavailable as error:
             log.debug("Still waiting: %s", error)
         except Exception as error:
@@ -161,7 +161,7 @@ class Waiter:
             watch.deliver(ending)
 
 
-class _Visit:
+class _Session:
     """One thread's stay at the store: its listener, and the record that holds retention back."""
 
     def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:

@@ -29,8 +29,8 @@ from oxcart.jobcontext import CURRENT, Context, storable
 from oxcart.model import Claim, Move, Note, State
 from oxcart.policy import outcomes
 from oxcart.policy.ledger import read_terms
-from oxcart.runner.channel import Sender
-from oxcart.runner.messages import Bloated, Broken, Jobs, Progressed, Started
+from oxcart.runner.channel import BlockingWriter
+from oxcart.runner.messages import Failed, Jobs, OverMemory, Progressed, Started
 
 MAX_ERROR = 2_000
 MAX_TRACEBACK = 12_000
@@ -47,7 +47,7 @@ _COMPLETED = State.COMPLETED
 class Attempts:
     """Runs jobs for one runner, and is the host of their contexts."""
 
-    def __init__(self, engine: Engine, reports: Sender, max_memory: int | None) -> None:
+    def __init__(self, engine: Engine, reports: BlockingWriter, max_memory: int | None) -> None:
         self.state: Any = None
         self.closers: list[Callable[[], Awaitable[object]]] = []
         self.engine = engine
@@ -114,11 +114,11 @@ class Attempts:
         else:
             finish(self._returned(context, value))
 
-    def report_bloat(self) -> bool:
+    def report_if_over_memory(self) -> bool:
         """Tell the supervisor if this process has passed the memory limit. Says whether it has."""
         if self._max_memory is None or posix.peak_memory() <= self._max_memory:
             return False
-        self.reports.send(Bloated())
+        self.reports.send(OverMemory())
         return True
 
     def progress(self, job_id: str, fraction: float, message: str) -> None:
@@ -219,9 +219,9 @@ def _mark_forks() -> None:
 posix.after_fork(_mark_forks)
 
 
-def broken_by(error: BaseException) -> Broken:
+def report_of(error: BaseException) -> Failed:
     problem = str(error) if isinstance(error, OxcartError) else _traceback(error)
-    return Broken(storable(problem or _summary(error), MAX_TRACEBACK))
+    return Failed(storable(problem or _summary(error), MAX_TRACEBACK))
 
 
 def _is_version_skew(context: Context, error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""The three things that join a supervisor to a runner: pipes, tickets and a dial."""
+"""The three things that join a supervisor to a runner: pipes, tickets and a deadlines."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ def frame(message: object) -> bytes:
     return len(body).to_bytes(_HEADER) + body
 
 
-class Sender:
+class BlockingWriter:
     """Writes whole messages, waiting for room."""
 
     def __init__(self, pipe: int) -> None:
@@ -44,7 +44,7 @@ class Sender:
             self._pipe = -1
 
 
-class Outbox:
+class BufferedWriter:
     """Writes messages without ever waiting: what does not fit is kept for `flush`."""
 
     def __init__(self, pipe: int) -> None:
@@ -74,7 +74,7 @@ class Outbox:
             os.close(self.pipe)
 
 
-class Inbox(Generic[Message]):
+class Reader(Generic[Message]):
     def __init__(self, pipe: int, kinds: Any) -> None:
         self.pipe = pipe
         self._decode = msgspec.msgpack.Decoder(kinds).decode
@@ -110,7 +110,7 @@ def draw_tickets(pipe: int, most: int) -> int:
         return 0
 
 
-class Dial:
+class Deadlines:
     """Shared memory on which a runner shows its deadlines, readable even when it is stuck.
 
     It has two hands: the job that is executing now, and the waiting one that is due first. Each is
@@ -121,13 +121,13 @@ class Dial:
     SIZE = 4 * 8
 
     def __init__(self, file: int) -> None:
-        self.hands = memoryview(mmap.mmap(file, self.SIZE)).cast("d")
+        self.cells = memoryview(mmap.mmap(file, self.SIZE)).cast("d")
 
     def clear(self) -> None:
-        self.hands[self.EXECUTING] = self.hands[self.WAITING] = math.inf
+        self.cells[self.EXECUTING] = self.cells[self.WAITING] = math.inf
 
     def first_due(self) -> tuple[float, int]:
         deadline, seq = min(
-            tuple(self.hands[hand : hand + 2]) for hand in (self.EXECUTING, self.WAITING)
+            tuple(self.cells[hand : hand + 2]) for hand in (self.EXECUTING, self.WAITING)
         )
         return deadline, int(seq)

@@ -12,8 +12,8 @@ from oxcart import logs
 from oxcart.engine.core import ENGINES, Engine, Phase
 from oxcart.errors import WorkerError
 from oxcart.modules import import_file
-from oxcart.runner.attempts import NOT_IMPORTABLE, Attempts, broken_by
-from oxcart.runner.channel import Sender
+from oxcart.runner.attempts import NOT_IMPORTABLE, Attempts, report_of
+from oxcart.runner.channel import BlockingWriter
 from oxcart.runner.messages import Boot
 
 
@@ -21,19 +21,19 @@ def run(lifeline: int) -> NoReturn:
     """Read how to start from the lifeline, which unlike a command line keeps a URL private."""
     with os.fdopen(lifeline, "rb") as pipe:
         boot = msgspec.json.decode(pipe.readline() or os._exit(1), type=Boot)
-    reports, status = Sender(boot.ends.reports), 0
+    reports, status = BlockingWriter(boot.fds.reports), 0
     try:
         _serve(boot, reports)
     except BaseException as error:
         status = 1
-        reports.send(broken_by(error))
+        reports.send(report_of(error))
     finally:
         _exit(status)
 
 
-def _serve(boot: Boot, reports: Sender) -> None:
-    ends = boot.ends
-    for fd in (ends.orders, ends.reports, ends.dial, *ends.tickets.values()):
+def _serve(boot: Boot, reports: BlockingWriter) -> None:
+    fds = boot.fds
+    for fd in (fds.orders, fds.reports, fds.deadlines, *fds.tickets.values()):
         os.set_inheritable(fd, False)
     # Jobs make many short-lived objects. This comes first, so that the app can choose otherwise.
     gc.set_threshold(10_000)
@@ -41,14 +41,14 @@ def _serve(boot: Boot, reports: Sender) -> None:
     attempts = Attempts(engine, reports, boot.max_memory)
     # What the imports made lives for good, so the collector need not keep looking at it.
     gc.freeze()
-    if "process" in ends.tickets:
+    if "process" in fds.tickets:
         from oxcart.runner.solo import SoloRunner
 
-        SoloRunner(attempts, ends).serve()
+        SoloRunner(attempts, fds).serve()
     else:
         from oxcart.runner import loops, shared
 
-        loops.run_on_own_loop(shared.serve(attempts, ends))
+        loops.run_on_own_loop(shared.serve(attempts, fds))
     engine.close()
 
 

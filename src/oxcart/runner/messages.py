@@ -9,19 +9,19 @@ from oxcart.model import Claim, Move
 from oxcart.policy.outcomes import AbortReason
 
 
-class Ends(NamedTuple):
+class Descriptors(NamedTuple):
     """A runner's file descriptors."""
 
     orders: int
     reports: int
-    dial: int
+    deadlines: int
     tickets: dict[Executor, int]
 
 
 class Boot(Struct, kw_only=True):
     """How a child process finds the app."""
 
-    ends: Ends
+    fds: Descriptors
     namespace: str
     path: list[str]
     argv: list[str]
@@ -76,7 +76,7 @@ class Ready(_Message):
     pid: int
 
 
-class Broken(_Message):
+class Failed(_Message):
     """The runner could not start."""
 
     error: str
@@ -97,7 +97,7 @@ class Finished(_Message):
     moves: list[Move]
 
 
-class LastWords(_Message):
+class Aborted(_Message):
     """The outcome of an aborted job. It counts once all that the job started is dead."""
 
     move: Move
@@ -107,7 +107,7 @@ class Dropped(_Message):
     executor: Executor
 
 
-class Bloated(_Message):
+class OverMemory(_Message):
     """The runner has passed the memory limit."""
 
 
@@ -115,4 +115,4 @@ class Gone(_Message):
     """Stands for the end of the pipe, which a fork of the host could keep open."""
 
 
-Report = Gone | Ready | Broken | Started | Progressed | Finished | LastWords | Dropped | Bloated
+Report = Gone | Ready | Failed | Started | Progressed | Finished | Aborted | Dropped | OverMemory

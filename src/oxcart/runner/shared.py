@@ -9,26 +9,28 @@ import time
 
 from oxcart.engine.definition import Executor
 from oxcart.runner.attempts import Attempts
-from oxcart.runner.channel import Dial, Inbox
+from oxcart.runner.channel import Deadlines, Reader
 from oxcart.runner.loops import lifespan
-from oxcart.runner.messages import Abort, Drop, Ends, Jobs, Order, Ready, Stop
+from oxcart.runner.messages import Abort, Descriptors, Drop, Jobs, Order, Ready, Stop
 from oxcart.runner.slots import AsyncSlots, Slots, ThreadSlots
 
 TICK = 0.025
 
 
-async def serve(attempts: Attempts, ends: Ends, is_hosted: bool = False) -> None:
+async def serve(attempts: Attempts, fds: Descriptors, is_hosted: bool = False) -> None:
     """A loop that `is_hosted` is a program's own, and may be blocked even when no job runs."""
     factory = attempts.engine.settings.lifespan
     async with lifespan(attempts, factory() if factory else contextlib.nullcontext()):
         variables = contextvars.copy_context()
         slots: dict[Executor, Slots] = {
-            "async": AsyncSlots(attempts, ends.tickets["async"], variables, Dial(ends.dial)),
-            "thread": ThreadSlots(attempts, ends.tickets["thread"], variables),
+            "async": AsyncSlots(
+                attempts, fds.tickets["async"], variables, Deadlines(fds.deadlines)
+            ),
+            "thread": ThreadSlots(attempts, fds.tickets["thread"], variables),
         }
         attempts.reports.send(Ready(os.getpid()))
         try:
-            await _Orders(attempts, ends.orders, slots, is_hosted).follow()
+            await _Orders(attempts, fds.orders, slots, is_hosted).follow()
         finally:
             for kind in slots.values():
                 kind.close()
@@ -48,7 +50,7 @@ class _Orders:
         self._slots = slots
         self._loop = asyncio.get_running_loop()
         self._pipe = pipe
-        self._inbox: Inbox[Order] = Inbox(pipe, Order)
+        self._inbox: Reader[Order] = Reader(pipe, Order)
         self._lock = threading.Lock()
         self._has_jobs = threading.Event()
         self._stopped = asyncio.Event()

@@ -16,7 +16,7 @@ from oxcart.engine.definition import Executor
 from oxcart.jobcontext import Context
 from oxcart.model import Claim, Move
 from oxcart.runner.attempts import Attempts
-from oxcart.runner.channel import Dial, draw_tickets
+from oxcart.runner.channel import Deadlines, draw_tickets
 from oxcart.runner.messages import Abort, Dropped, Finished, Jobs
 
 MOST_DRAWN = 32
@@ -89,7 +89,7 @@ class Slots(ABC):
                 take = self._done.popleft
                 moves = [take() for _ in range(len(self._done))]
             if moves:
-                self._attempts.report_bloat()
+                self._attempts.report_if_over_memory()
                 self._attempts.reports.send(Finished(self.executor, moves))
 
     def _draw(self) -> bool:
@@ -120,11 +120,11 @@ class AsyncSlots(Slots):
     executor = "async"
 
     def __init__(
-        self, attempts: Attempts, tickets: int, variables: contextvars.Context, dial: Dial
+        self, attempts: Attempts, tickets: int, variables: contextvars.Context, deadlines: Deadlines
     ) -> None:
         super().__init__(attempts, tickets, variables)
         self._loop = asyncio.get_running_loop()
-        self._hands = dial.hands
+        self._cells = deadlines.cells
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_pumping = False
         self._will_flush = False
@@ -141,7 +141,7 @@ class AsyncSlots(Slots):
     def tick(self, now: float) -> None:
         super().tick(now)
         waiting = ((context.deadline, context.claim.seq) for context in list(self.live.values()))
-        self._hands[Dial.WAITING], self._hands[Dial.WAITING + 1] = min(
+        self._cells[Deadlines.WAITING], self._cells[Deadlines.WAITING + 1] = min(
             waiting, default=(math.inf, 0)
         )
 
@@ -153,14 +153,14 @@ class AsyncSlots(Slots):
             task.add_done_callback(self._tasks.discard)
 
     async def _pump(self) -> None:
-        attempts, drawn, hands, live = self._attempts, self._drawn, self._hands, self.live
+        attempts, drawn, cells, live = self._attempts, self._drawn, self._cells, self.live
         fresh_variables, finish = self._variables.copy, self._done.append
         task, breathe_at = asyncio.current_task(), monotonic() + BREATH
         assert task is not None
         while drawn or self._draw():
             context, variables = drawn.popleft(), fresh_variables()
-            hands[Dial.EXECUTING + 1] = context.claim.seq
-            hands[Dial.EXECUTING] = attempts.start(context)
+            cells[Deadlines.EXECUTING + 1] = context.claim.seq
+            cells[Deadlines.EXECUTING] = attempts.start(context)
             attempt = attempts.arun(context, finish).__await__()
             if (awaited := variables.run(next, attempt, _OVER)) is not _OVER:
                 return await self._stay_with(context, variables, attempt, awaited)
@@ -169,7 +169,7 @@ class AsyncSlots(Slots):
                 break
         else:
             # Jobs still pending have lost their tickets, and another pump would only spin.
-            self._is_pumping, hands[Dial.EXECUTING] = False, math.inf
+            self._is_pumping, cells[Deadlines.EXECUTING] = False, math.inf
             return self.flush()
         self._hand_over()
         self.flush()
@@ -207,7 +207,7 @@ class AsyncSlots(Slots):
         self.flush()
 
     def _hand_over(self) -> None:
-        self._is_pumping, self._hands[Dial.EXECUTING] = False, math.inf
+        self._is_pumping, self._cells[Deadlines.EXECUTING] = False, math.inf
         self._start_pump()
 
     @types.coroutine
@@ -226,14 +226,14 @@ class AsyncSlots(Slots):
                 raise
             except BaseException as error:
                 step, value = attempt.throw, error
-            self._hands[Dial.EXECUTING + 1] = context.claim.seq
-            self._hands[Dial.EXECUTING] = context.deadline
+            self._cells[Deadlines.EXECUTING + 1] = context.claim.seq
+            self._cells[Deadlines.EXECUTING] = context.deadline
             try:
                 awaited = variables.run(step, value)
             except StopIteration:
                 return
             finally:
-                self._hands[Dial.EXECUTING] = math.inf
+                self._cells[Deadlines.EXECUTING] = math.inf
 
 
 class ThreadSlots(Slots):

@@ -20,15 +20,15 @@ from oxcart.jobcontext import Context
 from oxcart.model import Claim, Move
 from oxcart.policy.outcomes import AbortReason
 from oxcart.runner.attempts import Attempts
-from oxcart.runner.channel import Dial, Inbox, draw_tickets
+from oxcart.runner.channel import Deadlines, Reader, draw_tickets
 from oxcart.runner.messages import (
     Abort,
+    Aborted,
+    Descriptors,
     Drop,
     Dropped,
-    Ends,
     Finished,
     Jobs,
-    LastWords,
     Order,
     Ready,
     Stop,
@@ -39,16 +39,16 @@ if TYPE_CHECKING:
 
 
 class SoloRunner:
-    def __init__(self, attempts: Attempts, ends: Ends) -> None:
+    def __init__(self, attempts: Attempts, fds: Descriptors) -> None:
         self._attempts = attempts
-        self._inbox: Inbox[Order] = Inbox(ends.orders, Order)
-        self._tickets = ends.tickets["process"]
-        self._hands = Dial(ends.dial).hands
+        self._inbox: Reader[Order] = Reader(fds.orders, Order)
+        self._tickets = fds.tickets["process"]
+        self._cells = Deadlines(fds.deadlines).cells
         self._orders: deque[Order] = deque()
         self._pending: deque[Claim] = deque()
         self._current: Context | None = None
         self._is_reading = False
-        self._is_bloated = False
+        self._is_over_memory = False
         self._variables = contextvars.Context()
 
     def serve(self) -> None:
@@ -79,11 +79,11 @@ class SoloRunner:
         self._orders.extend([Stop()] if orders is None else orders)
 
     def _run_pending(self) -> bool:
-        attempts, pending, hands = self._attempts, self._pending, self._hands
-        while pending and not self._is_bloated and draw_tickets(self._tickets, 1):
+        attempts, pending, cells = self._attempts, self._pending, self._cells
+        while pending and not self._is_over_memory and draw_tickets(self._tickets, 1):
             context = self._current = attempts.context_for(pending.popleft())
-            hands[Dial.EXECUTING + 1] = context.claim.seq
-            hands[Dial.EXECUTING] = attempts.start(context)
+            cells[Deadlines.EXECUTING + 1] = context.claim.seq
+            cells[Deadlines.EXECUTING] = attempts.start(context)
             if context.definition.is_async:
                 move = self._run_async(context)
             else:
@@ -92,10 +92,10 @@ class SoloRunner:
             if context.abort_reason:
                 # An interrupted job may leave processes or half-made state behind. Exiting has
                 # the keeper clear them all away before the job can run again.
-                attempts.reports.send(LastWords(move))
+                attempts.reports.send(Aborted(move))
                 return False
-            hands[Dial.EXECUTING] = math.inf
-            self._is_bloated = attempts.report_bloat()
+            cells[Deadlines.EXECUTING] = math.inf
+            self._is_over_memory = attempts.report_if_over_memory()
             attempts.reports.send(Finished("process", [move]))
         return True
 

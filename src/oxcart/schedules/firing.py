@@ -10,7 +10,7 @@ from oxcart.schedules import records
 from oxcart.schedules.agenda import Agenda
 from oxcart.schedules.ownership import ROLE, Declared
 from oxcart.schedules.round import Round
-from oxcart.worker.chores.chore import Chore, Site
+from oxcart.worker.chores.chore import Chore, WorkerView
 
 log = logging.getLogger("oxcart.schedules")
 
@@ -25,8 +25,8 @@ HANDOVER = 0.25
 
 
 class Firing(Chore):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, worker: WorkerView) -> None:
+        super().__init__(worker)
         self._agenda = Agenda()
         self._declared: dict[str, Declared] = {}
         self._revision: int | None = None
@@ -69,7 +69,7 @@ class Firing(Chore):
         return math.inf if due_at is None else min(max(due_at - store.now(), 0), LONGEST_SLEEP)
 
     def _has_news(self) -> bool:
-        is_revised = self._revision != self.site.steering.revision
+        is_revised = self._revision != self.worker.selector.revision
         return is_revised or self._declared != self.engine.schedules
 
     def _hear_news(self) -> None:
@@ -77,15 +77,15 @@ class Firing(Chore):
         if changed := [n for n, each in declared.items() if self._declared.get(n) != each]:
             self._look_at(changed)
             self._declared = declared
-            self.site.lease.beat_soon()
-        steering = self.site.steering
+            self.worker.lease.beat_soon()
+        selector = self.worker.selector
         for mark in self.engine.store.records(records.MARKS):
             if self._marks.get(mark.key) != mark.version:
                 self._marks[mark.key] = mark.version
                 self._stale_shards.add(mark.key.removeprefix(records.MARKS))
-        pauses = {name: steering.controls.pauses.of("schedule", name) for name in self._held}
+        pauses = {name: selector.controls.pauses.of("schedule", name) for name in self._held}
         self._look_at([name for name, pause in pauses.items() if not pause or pause.mode != "hold"])
-        self._revision = steering.revision
+        self._revision = selector.revision
 
     def _look_at(self, names: Sequence[str]) -> None:
         for name in names:
@@ -104,10 +104,10 @@ class Firing(Chore):
         self._stale_shards.remove(shard)
 
     def _fire(self, names: list[str], missed_before: float) -> None:
-        done = Round(self.engine, self.site.lease.worker, self._declared, names, missed_before)
+        done = Round(self.engine, self.worker.lease.worker_id, self._declared, names, missed_before)
         done.run()
         if done.has_fired:
-            self.site.wake()
+            self.worker.wake()
         for name, time in done.wake_at.items():
             self._agenda.set(name, time)
         self._held.difference_update(names)

@@ -163,6 +163,10 @@ class Store(ABC):
         without holding up the rest. Returns how many were deleted.
         """
 
+    @abstractmethod
+    def delete(self, ids: Sequence[str]) -> int:
+        """Like `purge`, for exactly these jobs, whenever they ended."""
+
     def trim(self, ended_before: float, limit: int) -> int:
         """Like `purge`, for the oldest completed and cancelled jobs past the store's own cap."""
         return 0

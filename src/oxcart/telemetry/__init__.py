@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from oxcart.app import App
-    from oxcart.worker.chores.chore import Chore, Site
+    from oxcart.worker.chores.chore import Chore, WorkerView
 
 __all__ = ["enable_tracing", "serve_metrics"]
 
@@ -23,10 +23,10 @@ def serve_metrics(app: App, address: int | str) -> None:
     """
     checked = Address.parse(address)
 
-    def monitor(site: Site) -> Chore:
+    def monitor(worker: WorkerView) -> Chore:
         from oxcart.telemetry.monitor import Monitor
 
-        return Monitor(site, checked)
+        return Monitor(worker, checked)
 
     app.engine.extensions["metrics"] = monitor
 

@@ -21,8 +21,8 @@ class Health(Struct, frozen=True):
 def from_within(lease: Lease, exchanged_at: float) -> Health:
     """A worker's own view, which takes no I/O."""
     if not lease.is_fresh:
-        return Health(False, f"Worker {lease.worker} cannot reach the store")
-    return _of_loop(lease.worker, monotonic() - exchanged_at, lease.length)
+        return Health(False, f"Worker {lease.worker_id} cannot reach the store")
+    return _of_loop(lease.worker_id, monotonic() - exchanged_at, lease.length)
 
 
 def from_heartbeats(store: Store, any_host: bool) -> Health:

@@ -19,7 +19,7 @@ from oxcart.errors import StoreError
 from oxcart.telemetry.health import Health
 from oxcart.telemetry.probe import Probe
 from oxcart.telemetry.tally import BOUNDS, Tally
-from oxcart.worker.chores.chore import Site
+from oxcart.worker.chores.chore import WorkerView
 
 STORE_TIMEOUT = 3.0
 """Well inside the 10 s that Prometheus allows, so that an outage costs only the store's gauges."""
@@ -28,11 +28,11 @@ _EDGES = [*map(str, BOUNDS), "+Inf"]
 
 
 class Metrics(Collector):
-    def __init__(self, site: Site, tally: Tally, health: Callable[[], Health]) -> None:
-        self._site = site
+    def __init__(self, worker: WorkerView, tally: Tally, health: Callable[[], Health]) -> None:
+        self._worker = worker
         self._tally = tally
         self._health = health
-        self._stats = Probe(lambda: gather(site.engine))
+        self._stats = Probe(lambda: gather(worker.engine))
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -43,7 +43,7 @@ class Metrics(Collector):
         return content_type, encode(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        settings = self._site.engine.settings
+        settings = self._worker.engine.settings
         for metric in (*self._of_store(), *self._of_worker()):
             for sample in metric.samples:
                 sample.labels.update(project=settings.project, environment=settings.environment)
@@ -72,7 +72,7 @@ class Metrics(Collector):
         yield _gauge("store_up", "Whether the store answered.", [], [(stats is not None,)])
         if stats is not None:
             yield from _of_namespace(stats)
-            own = [worker for worker in stats.workers if worker.id == self._site.lease.worker]
+            own = [worker for worker in stats.workers if worker.id == self._worker.lease.worker_id]
             slots = [row for w in own for row in (("busy", w.busy), ("idle", w.idle))]
             yield _gauge("worker_slots", "This worker's room for jobs.", ["state"], slots)
 

@@ -15,14 +15,14 @@ from oxcart.telemetry.address import Address
 from oxcart.telemetry.health import Health, from_within
 from oxcart.telemetry.server import TEXT, Page, Reply, Server
 from oxcart.telemetry.tally import Tally
-from oxcart.worker.chores.chore import Chore, Site
+from oxcart.worker.chores.chore import Chore, WorkerView
 
 log = logging.getLogger("oxcart.telemetry")
 
 
 class Monitor(Chore):
-    def __init__(self, site: Site, address: Address) -> None:
-        super().__init__(site)
+    def __init__(self, worker: WorkerView, address: Address) -> None:
+        super().__init__(worker)
         self._tally = Tally()
         self._exchanged_at = monotonic()
         pages = {"/health": self._health_page, "/metrics": self._metrics_page()}
@@ -40,7 +40,7 @@ class Monitor(Chore):
         self._server.close()
 
     def _health(self) -> Health:
-        return from_within(self.site.lease, self._exchanged_at)
+        return from_within(self.worker.lease, self._exchanged_at)
 
     def _health_page(self, accept: str) -> Reply:
         health = self._health()
@@ -55,5 +55,5 @@ class Monitor(Chore):
             log.warning("Only /health will work: %s", error)
             refusal = Reply(HTTPStatus.NOT_IMPLEMENTED, TEXT, f"{error}\n".encode())
             return lambda accept: refusal
-        metrics = Metrics(self.site, self._tally, self._health)
+        metrics = Metrics(self.worker, self._tally, self._health)
         return lambda accept: Reply(HTTPStatus.OK, *metrics.render(accept))

@@ -162,7 +162,7 @@ class Harness:
         engine.registry.check_stages()
         stack.enter_context(_without_brokers(engine))
         self._worker = stack.enter_context(contextlib.closing(SteppedWorker(engine)))
-        self._runner = InlineRunner(engine, self._worker.lease.worker, run_on_loop)
+        self._runner = InlineRunner(engine, self._worker.lease.worker_id, run_on_loop)
         self._store.on_controls = self._runner.obey_cancels
         stack.enter_context(self._runner.alive(self._lifespan))
         engine.wait_guards.append(self._refuse_to_wait)

@@ -15,11 +15,11 @@ from oxcart.engine.core import Engine
 from oxcart.jobcontext import Context
 from oxcart.model import Claim, Move
 from oxcart.runner.attempts import Attempts
-from oxcart.runner.channel import Sender
+from oxcart.runner.channel import BlockingWriter
 from oxcart.runner.loops import lifespan
 from oxcart.runner.messages import Jobs, Progressed, Report
 from oxcart.testing.store import StillOffset
-from oxcart.worker.outbound import Outbound
+from oxcart.worker.unsettled import Unsettled
 
 RunOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -40,7 +40,7 @@ class InlineRunner:
         self._engine = engine
         self._worker = worker
         self._run_on_loop = run_on_loop
-        self._attempts = _TellingAttempts(engine, cast(Sender, self), None)
+        self._attempts = _TellingAttempts(engine, cast(BlockingWriter, self), None)
         self._variables = contextvars.Context()
         self._current: Context | None = None
 
@@ -83,9 +83,9 @@ class InlineRunner:
     def send(self, report: Report) -> None:
         """Stands in for the pipe to the supervisor. Progress can be read as soon as it is given."""
         if isinstance(report, Progressed):
-            outbound = Outbound()
-            outbound.note_progress(report.id, report.fraction, report.message)
-            self._engine.store.note(self._worker, list(outbound.progress.values()))
+            unsettled = Unsettled()
+            unsettled.note_progress(report.id, report.fraction, report.message)
+            self._engine.store.note(self._worker, list(unsettled.progress.values()))
 
     async def _begin_life(
         self, factory: Callable[[], Any], stop: asyncio.Event

@@ -13,17 +13,17 @@ from oxcart.engine.definition import Definition, Executor
 from oxcart.engine.resolver import catch_up
 from oxcart.model import Claim, Exchanged, Gate, Move, Offer, Want
 from oxcart.schedules.firing import Firing
-from oxcart.worker.chores.chore import Chore, Site
-from oxcart.worker.chores.due import PAGE
+from oxcart.worker.balancer import Balancer
+from oxcart.worker.chores.chore import Chore, WorkerView
+from oxcart.worker.chores.promotion import PAGE
 from oxcart.worker.dispatcher import Dispatcher
-from oxcart.worker.feeder import Feeder
+from oxcart.worker.exchanger import Exchanger
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import check_options
-from oxcart.worker.outbound import Outbound
 from oxcart.worker.pool import Pool
+from oxcart.worker.selector import Selector
 from oxcart.worker.status import Status
-from oxcart.worker.steering import Steering
-from oxcart.worker.trader import Trader
+from oxcart.worker.unsettled import Unsettled
 
 LEASE = 1e12
 """No leap of the clock makes the worker look dead."""
@@ -33,17 +33,17 @@ class SteppedWorker:
     def __init__(self, engine: Engine) -> None:
         options = check_options({"threads": 1}, embedded=True)
         self._engine = engine
-        self._outbound = outbound = Outbound()
-        self._steering = steering = _PlainSteering(engine, options, outbound)
+        self._unsettled = unsettled = Unsettled()
+        self._selector = selector = _PlainSelector(engine, options, unsettled)
         self.lease = lease = Lease(engine.store, LEASE, lambda: status.presence(), _unheard)
-        site = Site(engine, options, lease, steering, _unheard, _unheard)
-        self._firing, self._horizon, self._slot = Firing(site), _Horizon(site), _Slot()
+        worker = WorkerView(engine, options, lease, selector, _unheard, _unheard)
+        self._firing, self._horizon, self._slot = Firing(worker), _Horizon(worker), _Slot()
         chores = [self._firing, self._horizon]
-        pool = _NoRunners(engine, options, lease, steering, outbound, None)
-        status: Status = Status(engine, options, lease, pool, steering, chores)
-        self._dispatcher = Dispatcher(steering, cast(Feeder, self._slot), pool, outbound)
-        self._trader = Trader(site, self._dispatcher, outbound, chores)
-        steering.read_controls(-1, lease.sync_clock())
+        pool = _NoRunners(engine, options, lease, selector, unsettled, None)
+        status: Status = Status(engine, options, lease, pool, selector, chores)
+        self._dispatcher = Dispatcher(selector, cast(Balancer, self._slot), pool, unsettled)
+        self._exchanger = Exchanger(worker, self._dispatcher, unsettled, chores)
+        selector.read_controls(-1, lease.sync_clock())
         lease.take()
 
     def claim(self) -> Claim | None:
@@ -53,17 +53,17 @@ class SteppedWorker:
             self._trade(may_claim=True)
             if self._slot.claims:
                 return self._slot.claims.pop()
-            if not self._outbound.moves and self._chores_at() > self._engine.store.now():
+            if not self._unsettled.moves and self._chores_at() > self._engine.store.now():
                 return None
 
     def finish(self, claim: Claim, move: Move) -> None:
-        self._outbound.add(claim, move)
+        self._unsettled.add(claim, move)
         self._trade(may_claim=False)
 
     def tidy(self) -> None:
         """Do the chores that are due, so that every job which could start is queued."""
         self._trade(may_claim=False)
-        store, controls = self._engine.store, self._steering.controls
+        store, controls = self._engine.store, self._selector.controls
         if controls.cancels:
             until_no_conflict(finish_cancels, self._engine, controls)
         if _time(self._firing.due_at) <= store.now():
@@ -73,7 +73,7 @@ class SteppedWorker:
 
     def next_at(self) -> float:
         """When a job, a tick or a breaker is next due, once `claim` has found nothing."""
-        return min(self._chores_at(), self._steering.changes_at)
+        return min(self._chores_at(), self._selector.changes_at)
 
     def close(self) -> None:
         self.lease.end(holds_nothing=True)
@@ -83,10 +83,10 @@ class SteppedWorker:
 
     def _trade(self, may_claim: bool) -> None:
         self._dispatcher.is_open = may_claim
-        self._trader.trade(has_jobs=True, has_news=True)
+        self._exchanger.trade(has_jobs=True, has_news=True)
 
 
-class _PlainSteering(Steering):
+class _PlainSelector(Selector):
     def replan(self, now: float) -> None:
         super().replan(now)
         self.gates = [self._without_margin(gate) if gate.rate else gate for gate in self.gates]
@@ -108,7 +108,7 @@ class _NoRunners(Pool):
 
 
 class _Slot:
-    """Stands in for the feeder, with room for one job."""
+    """Stands in for the balancer, with room for one job."""
 
     def __init__(self) -> None:
         self.claims: list[Claim] = []

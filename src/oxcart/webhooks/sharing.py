@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from oxcart.model import Claim, Exchanged, Gate, JobFilter, Move, State
 from oxcart.webhooks.shares import Share
-from oxcart.worker.chores.chore import Chore, Site
+from oxcart.worker.chores.chore import Chore, WorkerView
 
 EVERY = 0.1
 TRUSTED_FOR = 1.0
@@ -17,8 +17,8 @@ TRUSTED_FOR = 1.0
 
 
 class Sharing(Chore):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, worker: WorkerView) -> None:
+        super().__init__(worker)
         self._answered_at: dict[tuple[str, str], float] = {}
         """By task and endpoint."""
         self._caps: dict[str, dict[str, int]] = {}
@@ -32,7 +32,7 @@ class Sharing(Chore):
                 self._answered_at[claim.task, claim.key] = now
         if self._answered_at and self.next_at == math.inf:
             self.next_at = 0.0
-        if self._caps and self.site.steering.gates is not self._gates:
+        if self._caps and self.worker.selector.gates is not self._gates:
             self._steer()  # Each new plan starts from the declared shares.
 
     def run(self) -> float:
@@ -53,13 +53,13 @@ class Sharing(Chore):
         return share.caps(Counter(row.key for row in rows), answering)
 
     def _steer(self) -> None:
-        steering = self.site.steering
-        declared = {gate.name: gate for gate in steering.limits}
+        selector = self.worker.selector
+        declared = {gate.name: gate for gate in selector.limits}
         raised = {
             name: replace(gate, key_caps=caps)
             for name, gate in declared.items()
             if gate.keyed and (caps := self._caps.get(gate.tasks[0]))
         }
         gates = declared | raised
-        steering.gates = self._gates = [gates.get(gate.name, gate) for gate in steering.gates]
-        self.site.wake()
+        selector.gates = self._gates = [gates.get(gate.name, gate) for gate in selector.gates]
+        self.worker.wake()

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from aiohttp.abc import AbstractResolver
 
     from oxcart.webhooks.courier import Courier
-    from oxcart.worker.chores.chore import Chore, Site
+    from oxcart.worker.chores.chore import Chore, WorkerView
 
 CONCURRENCY = 64
 TIMEOUT = 15
@@ -150,11 +150,11 @@ def _share(options: WebhookOptions, concurrency: int) -> Limit:
     return Limit(checks.whole("endpoint_concurrency", fixed, most=concurrency), key="endpoint")
 
 
-def _make_sharing(site: Site) -> Chore:
+def _make_sharing(worker: WorkerView) -> Chore:
     # Producers are spared importing the worker.
     from oxcart.webhooks.sharing import Sharing
 
-    return Sharing(site)
+    return Sharing(worker)
 
 
 def _per_endpoint(breaker: Breaker | None) -> Breaker | None:

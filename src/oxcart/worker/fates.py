@@ -6,16 +6,18 @@ from oxcart.engine.definition import Definition
 from oxcart.model import Claim, Move
 from oxcart.policy import outcomes
 from oxcart.policy.ledger import read_terms
-from oxcart.worker.handle import Handle
+from oxcart.worker.handle import RunnerHandle
 from oxcart.worker.lease import Lease
 
 
-def fate(runner: Handle, claim: Claim, definition: Definition, lease: Lease, cause: str) -> Move:
-    if runner.last_words and runner.last_words.id == claim.id:
-        return runner.last_words
+def fate(
+    runner: RunnerHandle, claim: Claim, definition: Definition, lease: Lease, cause: str
+) -> Move:
+    if runner.aborted_move and runner.aborted_move.id == claim.id:
+        return runner.aborted_move
     now, offset = monotonic(), lease.clock_offset
     started_at = runner.busy_since.get(claim.id, now)
-    run = outcomes.Run(claim, lease.worker, started_at + offset, now + offset)
+    run = outcomes.Run(claim, lease.worker_id, started_at + offset, now + offset)
     terms = read_terms(claim.options)
     reason: outcomes.AbortReason | None = None
     if claim.id in runner.aborts:

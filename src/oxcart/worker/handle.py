@@ -12,9 +12,9 @@ from oxcart import posix
 from oxcart.engine.definition import Executor
 from oxcart.model import Claim, Move
 from oxcart.policy.outcomes import AbortReason
-from oxcart.runner.channel import Dial, Inbox, Outbox, draw_tickets
-from oxcart.runner.messages import Abort, Drop, Ends, Finished, Report, Stop
-from oxcart.worker.bodies import Body
+from oxcart.runner.channel import BufferedWriter, Deadlines, Reader, draw_tickets
+from oxcart.runner.messages import Abort, Descriptors, Drop, Finished, Report, Stop
+from oxcart.worker.processes import RunnerProcess
 
 KILL_AFTER = 5.0
 """How long a job gets to obey an abort."""
@@ -30,10 +30,10 @@ MOST_TICKETS = 4000
 """What fits the smallest pipe."""
 
 
-class Bay:
+class Workload:
     """The jobs that one runner holds for one executor, in the order in which it starts them."""
 
-    def __init__(self, runner: "Handle", executor: Executor) -> None:
+    def __init__(self, runner: "RunnerHandle", executor: Executor) -> None:
         self.runner = runner
         self.executor = executor
         self.jobs: dict[str, Claim] = {}
@@ -105,7 +105,7 @@ class Bay:
             self._patience = min(2 * self._patience, KILL_AFTER) if was_in_vain else PATIENCE
             self._started_by_then = self._issued
             self.is_dropping, self._pace, self._ahead = True, 0.0, 0.0
-            self.runner.outbox.send(Drop(self.executor))
+            self.runner.orders.send(Drop(self.executor))
         return unstarted
 
     def close(self) -> None:
@@ -113,10 +113,12 @@ class Bay:
         os.close(self._ticket_slot)
 
 
-class Handle:
-    def __init__(self, executors: Iterable[Executor], embody: Callable[[Ends], Body]) -> None:
-        self.bays = {executor: Bay(self, executor) for executor in executors}
-        self.is_solo = "process" in self.bays
+class RunnerHandle:
+    def __init__(
+        self, executors: Iterable[Executor], embody: Callable[[Descriptors], RunnerProcess]
+    ) -> None:
+        self.workloads = {executor: Workload(self, executor) for executor in executors}
+        self.is_solo = "process" in self.workloads
         self.pid = 0
         """Known once the runner is ready."""
         self.problem: str | None = None
@@ -130,7 +132,7 @@ class Handle:
         self.aborts: dict[str, tuple[AbortReason, float]] = {}
         """Why each job was told to stop, and when to give up on its doing so."""
         self.overdue: int | None = None
-        self.last_words: Move | None = None
+        self.aborted_move: Move | None = None
         self.busy_since: dict[str, float] = {}
         self.overheard: list[Report] = []
         """Reports that the watchdog has read, and the supervisor has yet to."""
@@ -142,43 +144,47 @@ class Handle:
         self.used_at = monotonic()
         self._connect(embody)
 
-    def _connect(self, embody: Callable[[Ends], Body]) -> None:
+    def _connect(self, embody: Callable[[Descriptors], RunnerProcess]) -> None:
         their_orders, orders = posix.roomy_pipe()
         reports, their_reports = posix.roomy_pipe()
-        self.outbox = Outbox(orders)
+        self.orders = BufferedWriter(orders)
         os.set_blocking(reports, False)
-        self.inbox: Inbox[Report] = Inbox(reports, Report)
+        self.reports: Reader[Report] = Reader(reports, Report)
         with tempfile.TemporaryFile() as file:
-            file.truncate(Dial.SIZE)
-            self.dial = Dial(file.fileno())
-            self.dial.clear()
-            tickets = {executor: os.dup(bay.tickets) for executor, bay in self.bays.items()}
+            file.truncate(Deadlines.SIZE)
+            self.deadlines = Deadlines(file.fileno())
+            self.deadlines.clear()
+            tickets = {
+                executor: os.dup(workload.tickets) for executor, workload in self.workloads.items()
+            }
             try:
-                self.body = embody(
-                    Ends(their_orders, their_reports, os.dup(file.fileno()), tickets)
+                self.process = embody(
+                    Descriptors(their_orders, their_reports, os.dup(file.fileno()), tickets)
                 )
             except BaseException:
                 self.close()
                 raise
 
     def jobs(self) -> list[Claim]:
-        return [claim for bay in self.bays.values() for claim in list(bay.jobs.values())]
+        return [
+            claim for workload in self.workloads.values() for claim in list(workload.jobs.values())
+        ]
 
     def has_jobs(self) -> bool:
-        return any(bay.jobs for bay in self.bays.values())
+        return any(workload.jobs for workload in self.workloads.values())
 
     def hear(self) -> list[Report] | None:
         """The new reports, or `None` when the runner is gone and all have been heard."""
         with self._hearing:
             reports, self.overheard = self.overheard, []
             with contextlib.suppress(BlockingIOError):
-                return reports or self.inbox.receive()
+                return reports or self.reports.receive()
             return []
 
     def ignores_an_abort(self, now: float) -> bool:
         """For the watchdog, which must not kill for a job whose outcome is merely unread."""
         with self._hearing, contextlib.suppress(BlockingIOError):
-            while self.pid and (reports := self.inbox.receive()) is not None:
+            while self.pid and (reports := self.reports.receive()) is not None:
                 self.overheard += reports
         finished = {m.id for r in self.overheard if isinstance(r, Finished) for m in r.moves}
         running = {claim.id for claim in self.jobs()} - finished
@@ -191,34 +197,36 @@ class Handle:
             for id in fresh:
                 # A thread cannot be killed alone, and a cancel is not worth its neighbours.
                 is_spared = (
-                    reason == "cancel" and "thread" in self.bays and id in self.bays["thread"].jobs
+                    reason == "cancel"
+                    and "thread" in self.workloads
+                    and id in self.workloads["thread"].jobs
                 )
                 self.aborts[id] = (
                     self.aborts.get(id, (reason,))[0],
                     math.inf if is_spared else kill_at,
                 )
-            self.outbox.send(Abort(fresh, reason))
+            self.orders.send(Abort(fresh, reason))
             self.interrupt()
 
     def interrupt(self) -> None:
         if self.is_solo and self.pid and not self.was_killed:
-            self.body.interrupt(self.pid)
+            self.process.interrupt(self.pid)
 
     def stop(self) -> None:
         if self.kill_at == math.inf:
             self.is_retiring, self.kill_at = True, monotonic() + KILL_AFTER
-            self.outbox.send(Stop())
+            self.orders.send(Stop())
 
     def kill(self) -> None:
         """Safe on any thread. The runner's end then shows on its pipe, as any death does."""
-        if self.body.can_be_killed:
+        if self.process.can_be_killed:
             self.was_killed = self.is_retiring = True
-            self.body.kill()
+            self.process.kill()
 
     def close(self) -> None:
         with self._hearing:
             self.pid = 0
-            os.close(self.inbox.pipe)
-        self.outbox.close()
-        for bay in self.bays.values():
-            bay.close()
+            os.close(self.reports.pipe)
+        self.orders.close()
+        for workload in self.workloads.values():
+            workload.close()

@@ -29,7 +29,7 @@ class Lease:
         wake: Callable[[], None],
     ) -> None:
         self.length = length
-        self.worker = ""
+        self.worker_id = ""
         self.is_revoked = False
         self.clock_offset = 0.0
         """The store's clock less the monotonic one."""
@@ -58,7 +58,7 @@ class Lease:
         worker = f"{socket.gethostname()[:40]}-{os.getpid()}-{os.urandom(3).hex()}"
         self.sync_clock()
         self._store.enlist(worker, self.length, msgspec.json.encode(self._describe()))
-        self.worker, self.is_revoked = worker, False
+        self.worker_id, self.is_revoked = worker, False
         self._renewed_at = self._unbroken_since = began
         if self._thread.ident is None:
             self._thread.start()
@@ -77,8 +77,8 @@ class Lease:
         if self._thread.ident is not None:
             self._thread.join(1)
         try:
-            if holds_nothing and self.worker:
-                self._store.forget(self.worker)
+            if holds_nothing and self.worker_id:
+                self._store.forget(self.worker_id)
         except StoreError:
             holds_nothing = False
         # Left in place, the file lets the next worker on this host recover at once.
@@ -94,14 +94,14 @@ class Lease:
             if self._is_over:
                 return
             if not self.is_revoked:
-                self._beat(self.worker)
+                self._beat(self.worker_id)
 
     def _beat(self, worker: str) -> None:
         began, was_fresh = monotonic(), self.is_fresh
         try:
             self._store.beat(worker, msgspec.json.encode(self._describe()))
         except Revoked:
-            self.is_revoked = self.is_revoked or worker == self.worker
+            self.is_revoked = self.is_revoked or worker == self.worker_id
             self._wake()
         except Exception as error:
             log.debug(

@@ -17,15 +17,15 @@ from oxcart.model import Move
 from oxcart.policy import outcomes
 from oxcart.policy.ledger import read_ledger
 from oxcart.runner import messages
-from oxcart.runner.messages import Ends
-from oxcart.worker.bodies import Body, ChildProcess, InProcess
-from oxcart.worker.doorbell import Doorbell
+from oxcart.runner.messages import Descriptors
 from oxcart.worker.fates import fate
-from oxcart.worker.handle import KILL_AFTER, Bay, Handle
+from oxcart.worker.handle import KILL_AFTER, RunnerHandle, Workload
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import WorkerOptions
-from oxcart.worker.outbound import Outbound
-from oxcart.worker.steering import Steering
+from oxcart.worker.processes import ChildProcess, OwnProcess, RunnerProcess
+from oxcart.worker.selector import Selector
+from oxcart.worker.unsettled import Unsettled
+from oxcart.worker.wakeup import Wakeup
 
 if TYPE_CHECKING:
     import asyncio
@@ -47,26 +47,28 @@ class Pool:
         engine: Engine,
         options: WorkerOptions,
         lease: Lease,
-        steering: Steering,
-        outbound: Outbound,
+        selector: Selector,
+        unsettled: Unsettled,
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
-        self.runners: tuple[Handle, ...] = ()
+        self.runners: tuple[RunnerHandle, ...] = ()
         """Replaced, never altered, as other threads read it."""
         self.failure: WorkerError | None = None
         self.done = 0
         self._engine = engine
         self._options = options
         self._lease = lease
-        self._steering = steering
-        self._outbound = outbound
+        self._selector = selector
+        self._unsettled = unsettled
         self._loop = loop
         self._failed_starts = 0
         self._may_start_at = 0.0
         self._strained_at = -math.inf
 
-    def bays(self, executor: Executor) -> list[Bay]:
-        return [runner.bays[executor] for runner in self.runners if executor in runner.bays]
+    def workloads(self, executor: Executor) -> list[Workload]:
+        return [
+            runner.workloads[executor] for runner in self.runners if executor in runner.workloads
+        ]
 
     def has_jobs(self) -> bool:
         return any(runner.has_jobs() for runner in self.runners)
@@ -97,18 +99,18 @@ class Pool:
         executors = SOLO if executor == "process" else SHARED
         self._strained_at = -math.inf
         try:
-            self.runners += (Handle(executors, self._embodiment(executors)),)
+            self.runners += (RunnerHandle(executors, self._embodiment(executors)),)
         except OSError as error:
             self._failed_to_start(executor == "process", f"{error}", is_lasting=False)
 
     def tend(self, now: float, is_stopping: bool) -> None:
         """Keep the minimum of runners, and stop those that are spent or no longer needed."""
         least = {
-            True: self._options.min_processes if self._steering.served.get("process") else 0,
-            False: int(any(self._steering.served.get(executor) for executor in SHARED)),
+            True: self._options.min_processes if self._selector.served.get("process") else 0,
+            False: int(any(self._selector.served.get(executor) for executor in SHARED)),
         }
         for runner in reversed(self.runners):
-            runner.body.tend(runner.pid)
+            runner.process.tend(runner.pid)
             if self._is_spent(runner):
                 self.retire(runner)
             if runner.has_jobs():
@@ -126,7 +128,7 @@ class Pool:
                 ):
                     self.grow("process" if is_solo else "async")
 
-    def retire(self, runner: Handle) -> None:
+    def retire(self, runner: RunnerHandle) -> None:
         runner.is_retiring = True
         if not runner.has_jobs():
             runner.stop()
@@ -138,7 +140,7 @@ class Pool:
             runner.abort([claim.id for claim in runner.jobs()], "shutdown")
             runner.kill()
 
-    def close(self, bell: Doorbell) -> None:
+    def close(self, wakeup: Wakeup) -> None:
         """Stop every runner, giving each the time to leave its lifespan."""
         give_up_at = monotonic() + KILL_AFTER + 1
         for runner in self.runners:
@@ -146,29 +148,33 @@ class Pool:
             if runner.has_jobs() or (not runner.pid and not self._engine.settings.lifespan):
                 runner.kill()
         while self.runners and monotonic() < give_up_at:
-            if self.wait(bell.pipe, give_up_at - monotonic()):
-                bell.answer()
+            if self.wait(wakeup.pipe, give_up_at - monotonic()):
+                wakeup.answer()
 
     # Jobs
 
-    def take_back(self, runner: Handle) -> None:
-        for bay in runner.bays.values():
-            self._take_back(bay)
+    def take_back(self, runner: RunnerHandle) -> None:
+        for workload in runner.workloads.values():
+            self._take_back(workload)
 
     def take_back_stale(self, now: float) -> None:
         for runner in self.runners:
-            for bay in runner.bays.values():
-                if bay.has_stale_jobs(now) and self._take_back(bay) and len(bay.jobs) < bay.slots:
+            for workload in runner.workloads.values():
+                if (
+                    workload.has_stale_jobs(now)
+                    and self._take_back(workload)
+                    and len(workload.jobs) < workload.slots
+                ):
                     # It had slots to spare and still did not start them: its process is saturated.
                     self._strained_at = now
 
     def look_at(self) -> float:
         """When to call `take_back_stale` next."""
-        bays = [bay for runner in self.runners for bay in runner.bays.values()]
-        return min([bay.look_at for bay in bays], default=math.inf)
+        workloads = [workload for runner in self.runners for workload in runner.workloads.values()]
+        return min([workload.look_at for workload in workloads], default=math.inf)
 
     def cancel(self, is_cancelled: Callable[[str, int], bool]) -> None:
-        def cancelled(runner: Handle) -> list[str]:
+        def cancelled(runner: RunnerHandle) -> list[str]:
             claims = (claim for claim in runner.jobs() if claim.id not in runner.aborts)
             return [claim.id for claim in claims if is_cancelled(claim.id, claim.seq)]
 
@@ -176,27 +182,27 @@ class Pool:
             self.take_back(runner)
             runner.abort(cancelled(runner), "cancel")
 
-    def _take_back(self, bay: Bay) -> bool:
-        unstarted = bay.take_back()
-        bay.runner.given -= len(unstarted)
-        if not bay.runner.is_disowned:
-            self._outbound.hand_back(unstarted)
+    def _take_back(self, workload: Workload) -> bool:
+        unstarted = workload.take_back()
+        workload.runner.given -= len(unstarted)
+        if not workload.runner.is_disowned:
+            self._unsettled.hand_back(unstarted)
         return bool(unstarted)
 
     # Hearing from runners
 
     def wait(self, doorbell: int, timeout: float) -> bool:
         """Wait for a runner or the doorbell, and take in all reports. Says whether it rang."""
-        poller, readers = select.poll(), {runner.inbox.pipe: runner for runner in self.runners}
+        poller, readers = select.poll(), {runner.reports.pipe: runner for runner in self.runners}
         poller.register(doorbell, select.POLLIN)
         for pipe, runner in readers.items():
             poller.register(pipe, select.POLLIN)
-            if runner.outbox.unsent:
-                poller.register(runner.outbox.pipe, select.POLLOUT)
+            if runner.orders.unsent:
+                poller.register(runner.orders.pipe, select.POLLOUT)
         ready = [pipe for pipe, _ in poller.poll(max(0.0, timeout) * 1000)]
         for pipe, runner in readers.items():
-            if runner.outbox.pipe in ready:
-                runner.outbox.flush()
+            if runner.orders.pipe in ready:
+                runner.orders.flush()
                 runner.drained_at = monotonic()
                 if runner.aborts:
                     runner.interrupt()
@@ -204,11 +210,11 @@ class Pool:
                 self._hear(runner)
         return doorbell in ready
 
-    def _hear(self, runner: Handle) -> None:
+    def _hear(self, runner: RunnerHandle) -> None:
         reports = runner.hear()
         if reports is None:
-            return self._bury(runner)
-        finished: dict[Executor, list[Move]] = {executor: [] for executor in runner.bays}
+            return self._reap(runner)
+        finished: dict[Executor, list[Move]] = {executor: [] for executor in runner.workloads}
         for report in reports:
             if type(report) is messages.Finished:
                 finished[report.executor] += report.moves
@@ -216,56 +222,60 @@ class Pool:
                 self._hear_rarer(runner, report)
         for executor, moves in finished.items():
             if moves:
-                self._finish(runner.bays[executor], moves)
+                self._finish(runner.workloads[executor], moves)
         if runner.is_gone:
-            self._bury(runner)
+            self._reap(runner)
 
-    def _finish(self, bay: Bay, moves: list[Move]) -> None:
-        runner, now = bay.runner, monotonic()
-        claims = bay.finished(moves, now)
+    def _finish(self, workload: Workload, moves: list[Move]) -> None:
+        runner, now = workload.runner, monotonic()
+        claims = workload.finished(moves, now)
         runner.used_at = now
         runner.done += len(moves)
         if not runner.is_disowned:
             self.done += len(moves)
-            self._outbound.claims += claims
-            self._outbound.moves += moves
+            self._unsettled.claims += claims
+            self._unsettled.moves += moves
         for move in moves if runner.aborts else ():
             runner.aborts.pop(move.id, None)
         if runner.is_retiring or self._is_spent(runner):
             self.retire(runner)
 
-    def _is_spent(self, runner: Handle) -> bool:
+    def _is_spent(self, runner: RunnerHandle) -> bool:
         """Whether it has started the last job that it is allowed."""
-        if not runner.body.can_be_killed or runner.given < (self._options.max_jobs or math.inf):
+        if not runner.process.can_be_killed or runner.given < (self._options.max_jobs or math.inf):
             return False
-        return not any(posix.unread_bytes(bay.tickets) for bay in runner.bays.values())
+        return not any(
+            posix.unread_bytes(workload.tickets) for workload in runner.workloads.values()
+        )
 
-    def _hear_rarer(self, runner: Handle, report: messages.Report) -> None:
+    def _hear_rarer(self, runner: RunnerHandle, report: messages.Report) -> None:
         match report:
             case messages.Ready(pid):
                 runner.pid, runner.used_at, self._failed_starts = pid, monotonic(), 0
-            case messages.Broken(error):
+            case messages.Failed(error):
                 runner.problem = error
             case messages.Dropped(executor):
-                runner.bays[executor].is_dropping = False
+                runner.workloads[executor].is_dropping = False
             case messages.Progressed(id, fraction, message) if not runner.is_disowned:
-                self._outbound.note_progress(id, fraction, message)
+                self._unsettled.note_progress(id, fraction, message)
             case messages.Started(id):
-                for claim in filter(None, (bay.jobs.get(id) for bay in runner.bays.values())):
+                for claim in filter(
+                    None, (workload.jobs.get(id) for workload in runner.workloads.values())
+                ):
                     attempt = read_ledger(claim.ledger).spent + 1
                     self._engine.bus.emit(events.JobStarted(id, claim.task, claim.queue, attempt))
-            case messages.LastWords(move):
-                runner.last_words = move
+            case messages.Aborted(move):
+                runner.aborted_move = move
                 self.take_back(runner)
                 runner.stop()
             case messages.Gone():
                 runner.is_gone = True
-            case messages.Bloated():
+            case messages.OverMemory():
                 self.take_back(runner)
                 self.retire(runner)
 
-    def _bury(self, runner: Handle) -> None:
-        cause, was_ready = runner.body.bury(runner.pid), bool(runner.pid)
+    def _reap(self, runner: RunnerHandle) -> None:
+        cause, was_ready = runner.process.reap(runner.pid), bool(runner.pid)
         self.take_back(runner)
         started = runner.jobs()
         self.runners = tuple(other for other in self.runners if other is not runner)
@@ -279,8 +289,8 @@ class Pool:
             log.warning("A runner %s, with %d jobs in flight", cause, len(started))
         for claim in () if runner.is_disowned else started:
             move = fate(runner, claim, self._engine.registry.tasks[claim.task], self._lease, cause)
-            self._outbound.add(claim, move)
-            self._outbound.recoveries += outcomes.is_recovery(move)
+            self._unsettled.add(claim, move)
+            self._unsettled.recoveries += outcomes.is_recovery(move)
 
     def _failed_to_start(self, is_solo: bool, problem: str, is_lasting: bool) -> None:
         self._failed_starts += 1
@@ -296,16 +306,18 @@ class Pool:
         """Those that are leaving still count while they run a job, or the cap would not hold."""
         return sum(r.is_solo and (not r.is_retiring or r.has_jobs()) for r in self.runners)
 
-    def _active(self, is_solo: bool) -> list[Handle]:
+    def _active(self, is_solo: bool) -> list[RunnerHandle]:
         return [r for r in self.runners if r.is_solo == is_solo and not r.is_retiring]
 
-    def _embodiment(self, executors: tuple[Executor, ...]) -> Callable[[Ends], Body]:
+    def _embodiment(
+        self, executors: tuple[Executor, ...]
+    ) -> Callable[[Descriptors], RunnerProcess]:
         engine, options = self._engine, self._options
         if options.embedded and executors is SHARED:
-            return lambda ends: InProcess(engine, ends, self._loop)
+            return lambda fds: OwnProcess(engine, fds, self._loop)
         tasks = sorted(
-            task for executor in executors for task in self._steering.served.get(executor, ())
+            task for executor in executors for task in self._selector.served.get(executor, ())
         )
-        return lambda ends: ChildProcess(
-            engine, ends, tasks, self._lease.life_lock.fd, options.max_memory
+        return lambda fds: ChildProcess(
+            engine, fds, tasks, self._lease.life_lock.fd, options.max_memory
         )

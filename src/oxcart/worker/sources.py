@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from oxcart.model import Claim, Move, Offer, Want
 from oxcart.worker.chores.chore import Chore
-from oxcart.worker.outbound import Outbound
+from oxcart.worker.unsettled import Unsettled
 
 
 class Source(Chore):
@@ -15,7 +15,7 @@ class Source(Chore):
 
     @abstractmethod
     def take(self, want: Want) -> Offer:
-        """Give up jobs that are ready to run. Call `site.nudge` when there are new ones."""
+        """Give up jobs that are ready to run. Call `worker.nudge` when there are new ones."""
 
     @abstractmethod
     def settle(self, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
@@ -34,12 +34,12 @@ class Source(Chore):
         """Whether outcomes are unrecorded or, before `wind_down`, more jobs may be waiting."""
 
 
-def settle_own(source: Source, outbound: Outbound, handed_on: Outbound) -> None:
-    """Move the outcomes of a source's jobs from `outbound` to the source, and list them."""
-    own = Outbound()
-    for claim, move in zip(*outbound.take(), strict=True):
-        (own if claim.task in source.tasks else outbound).add(claim, move)
-    outbound.observed = len(outbound.moves)
+def settle_own(source: Source, unsettled: Unsettled, handed_on: Unsettled) -> None:
+    """Move the outcomes of a source's jobs from `unsettled` to the source, and list them."""
+    own = Unsettled()
+    for claim, move in zip(*unsettled.take(), strict=True):
+        (own if claim.task in source.tasks else unsettled).add(claim, move)
+    unsettled.observed = len(unsettled.moves)
     if own.moves:
         handed_on.claims += own.claims
         handed_on.moves += own.moves

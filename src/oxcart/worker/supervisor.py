@@ -14,24 +14,24 @@ from oxcart.engine.core import Engine
 from oxcart.engine.stats import is_idle
 from oxcart.errors import StoreError
 from oxcart.stores.contract import Revoked
+from oxcart.worker.balancer import Balancer
 from oxcart.worker.chores.cancels import Cancels
-from oxcart.worker.chores.chore import Chore, Site, run_due
-from oxcart.worker.chores.due import Promotion
-from oxcart.worker.chores.history import Chronicle
-from oxcart.worker.chores.inbox import Resolution
+from oxcart.worker.chores.chore import Chore, WorkerView, run_due
+from oxcart.worker.chores.history import HistoryWriter
 from oxcart.worker.chores.job_files import JobFiles
-from oxcart.worker.chores.rescue import Rescue
+from oxcart.worker.chores.promotion import Promotion
+from oxcart.worker.chores.recovery import Recovery
+from oxcart.worker.chores.resolution import Resolution
 from oxcart.worker.chores.retention import OldFailures, Retention
 from oxcart.worker.dispatcher import Dispatcher
-from oxcart.worker.doorbell import Doorbell
-from oxcart.worker.feeder import Feeder
+from oxcart.worker.exchanger import Exchanger
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import WorkerOptions
-from oxcart.worker.outbound import Outbound
 from oxcart.worker.pool import Pool
+from oxcart.worker.selector import Selector
 from oxcart.worker.status import Status
-from oxcart.worker.steering import Steering
-from oxcart.worker.trader import Trader
+from oxcart.worker.unsettled import Unsettled
+from oxcart.worker.wakeup import Wakeup
 from oxcart.worker.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -44,15 +44,15 @@ BURST_POLL = 0.1
 LAST_CHANCE = 1.0
 """How long jobs get to obey the abort at the end of the grace."""
 
-CHORES: tuple[Callable[[Site], Chore], ...] = (
-    Rescue,
+CHORES: tuple[Callable[[WorkerView], Chore], ...] = (
+    Recovery,
     JobFiles,
     Promotion,
     Resolution,
     Cancels,
     Retention,
     OldFailures,
-    Chronicle,
+    HistoryWriter,
 )
 
 
@@ -64,16 +64,18 @@ class Supervisor:
         self.is_ready = threading.Event()
         self._engine = engine
         self._options = options
-        self._bell = bell = Doorbell()
-        self._outbound = outbound = Outbound()
-        self._steering = steering = Steering(engine, options, outbound)
-        self.lease = lease = Lease(store, options.lease, lambda: self.status.presence(), bell.news)
-        self._pool = pool = Pool(engine, options, lease, steering, outbound, loop)
+        self._wakeup = wakeup = Wakeup()
+        self._unsettled = unsettled = Unsettled()
+        self._selector = selector = Selector(engine, options, unsettled)
+        self.lease = lease = Lease(
+            store, options.lease, lambda: self.status.presence(), wakeup.news
+        )
+        self._pool = pool = Pool(engine, options, lease, selector, unsettled, loop)
         self._dispatcher = Dispatcher(
-            steering, Feeder(engine, options, lease, pool), pool, outbound
+            selector, Balancer(engine, options, lease, pool), pool, unsettled
         )
         self._chores: list[Chore] = []
-        self.status: Status = Status(engine, options, lease, pool, steering, self._chores)
+        self.status: Status = Status(engine, options, lease, pool, selector, self._chores)
         self._failing_since: float | None = None
         self._grace_ends_at = math.inf
         self._tend_at = self._retry_at = 0.0
@@ -85,8 +87,8 @@ class Supervisor:
             self._begin(stack)
             wake_at, self._has_left_nothing = 0.0, False
             while not self._is_finished():
-                if self._pool.wait(self._bell.pipe, wake_at - monotonic()):
-                    self._bell.answer()
+                if self._pool.wait(self._wakeup.pipe, wake_at - monotonic()):
+                    self._wakeup.answer()
                 wake_at = self._turn()
             self._has_left_nothing = self._holds_nothing()
         self._engine.bus.flush()
@@ -97,7 +99,7 @@ class Supervisor:
         """Stop claiming, and give running jobs this long. Safe in a signal handler."""
         self._grace_ends_at = min(self._grace_ends_at, monotonic() + grace)
         self.status.is_stopping = True
-        self._bell.ring()
+        self._wakeup.ring()
 
     def has_jobs(self) -> bool:
         return self._pool.has_jobs()
@@ -106,24 +108,24 @@ class Supervisor:
         """Look at everything again now, as after a change of the clock."""
         for chore in self._chores:
             chore.next_at = 0.0
-        self._bell.news()
+        self._wakeup.news()
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
-        engine, options, bell = self._engine, self._options, self._bell
-        stack.callback(bell.close)
+        engine, options, wakeup = self._engine, self._options, self._wakeup
+        stack.callback(wakeup.close)
         stack.callback(lambda: self.lease.end(self._has_left_nothing))
-        stack.callback(engine.store.listen("jobs", bell.jobs))
-        stack.callback(engine.store.listen("chores", bell.news))
-        self._steering.read_controls(-1, self.lease.sync_clock())
+        stack.callback(engine.store.listen("jobs", wakeup.jobs))
+        stack.callback(engine.store.listen("chores", wakeup.news))
+        self._selector.read_controls(-1, self.lease.sync_clock())
         self.lease.take()
-        site = Site(engine, options, self.lease, self._steering, bell.news, bell.ring)
+        worker = WorkerView(engine, options, self.lease, self._selector, wakeup.news, wakeup.ring)
         extensions = [make for role, make in engine.extensions.items() if options.plays(role)]
         for make in (*CHORES, *extensions):
-            self._chores.append(chore := make(site))
+            self._chores.append(chore := make(worker))
             stack.callback(chore.close)
-        self._trader = Trader(site, self._dispatcher, self._outbound, self._chores)
-        stack.callback(Watchdog(self._pool, self.lease, self._steering).end)
-        stack.callback(self._pool.close, bell)
+        self._exchanger = Exchanger(worker, self._dispatcher, self._unsettled, self._chores)
+        stack.callback(Watchdog(self._pool, self.lease, self._selector).end)
+        stack.callback(self._pool.close, wakeup)
 
     def _turn(self) -> float:
         """Do what is due, and return when more will be."""
@@ -150,7 +152,7 @@ class Supervisor:
         if not self.is_ready.is_set() and not pool.is_starting() and not status.is_stopping:
             self.is_ready.set()
             self.lease.beat_soon()
-            log.info("Worker %s is ready", self.lease.worker)
+            log.info("Worker %s is ready", self.lease.worker_id)
         may_start_jobs = self.lease.is_fresh and not status.is_stopping
         self._dispatcher.is_open = may_start_jobs and self.is_ready.is_set()
         if may_start_jobs:
@@ -165,36 +167,36 @@ class Supervisor:
             self._has_said_goodbye = True
             self.lease.beat_soon()
             log.info("Stopping; running jobs have %.0f s to finish", self._grace_ends_at - now)
-        for source in self._trader.sources:
+        for source in self._exchanger.sources:
             source.wind_down()
         for runner in self._pool.runners if now >= self._grace_ends_at else ():
             runner.abort([claim.id for claim in runner.jobs()], "shutdown", LAST_CHANCE)
 
     def _use_store(self) -> float:
-        trader = self._trader
+        exchanger = self._exchanger
         if self.lease.is_revoked:
             self._rejoin()
-        trader.trade(*self._bell.take())
+        exchanger.trade(*self._wakeup.take())
         if self._failing_since is not None:
             log.info("The store is back, after %.1f s", monotonic() - self._failing_since)
             self._failing_since = None
-        self.status.announce(is_hungry=bool(trader.hungry or self._outbound.moves))
+        self.status.announce(is_hungry=bool(exchanger.may_have_jobs or self._unsettled.moves))
         if self.status.is_stopping:
-            return trader.next_at()
+            return exchanger.next_at()
         chores_at = run_due(self._chores)
-        if self._options.burst and not trader.hungry and self._holds_nothing():
-            if is_idle(self._engine, self._steering.concerns):
+        if self._options.burst and not exchanger.may_have_jobs and self._holds_nothing():
+            if is_idle(self._engine, self._selector.concerns):
                 self.stop(self._options.grace)
             chores_at = min(chores_at, monotonic() + BURST_POLL)
-        return min(chores_at, trader.next_at())
+        return min(chores_at, exchanger.next_at())
 
     def _rejoin(self) -> None:
         if any(not runner.is_disowned for runner in self._pool.runners):
             log.warning(
-                "Worker %s lost its lease; it stops its jobs and rejoins", self.lease.worker
+                "Worker %s lost its lease; it stops its jobs and rejoins", self.lease.worker_id
             )
         self._pool.disown_all()
-        self._trader.start_over()
+        self._exchanger.start_over()
         self.lease.take()
         self._tend_at = 0.0
 
@@ -204,18 +206,18 @@ class Supervisor:
             self._failing_since = now
             log.error("The store is away; outcomes are kept until it is back. %s", error)
         self._retry_at = now + min(0.05 + (now - self._failing_since) / 4, 1.0)
-        self._trader.poll_at = 0.0
+        self._exchanger.poll_at = 0.0
         return self._retry_at
 
     def _holds_nothing(self) -> bool:
-        trader = self._trader
-        unsettled = self._outbound.moves or self._dispatcher.suspects or trader.is_in_doubt
-        return not (unsettled or self.has_jobs() or any(s.is_busy() for s in trader.sources))
+        exchanger = self._exchanger
+        unsettled = self._unsettled.moves or self._dispatcher.suspects or exchanger.is_in_doubt
+        return not (unsettled or self.has_jobs() or any(s.is_busy() for s in exchanger.sources))
 
     def _is_finished(self) -> bool:
         if not self.status.is_stopping:
             return False
         # What could not be recorded by now is left to recovery.
         is_overdue = monotonic() > self._grace_ends_at + 2 * LAST_CHANCE and not self.has_jobs()
-        has_tried = self._failing_since is not None or not self._outbound.moves
+        has_tried = self._failing_since is not None or not self._unsettled.moves
         return self._holds_nothing() or (is_overdue and has_tried)

@@ -4,19 +4,19 @@ import math
 import threading
 from time import monotonic
 
-from oxcart.worker.handle import KILL_AFTER, Handle
+from oxcart.worker.handle import KILL_AFTER, RunnerHandle
 from oxcart.worker.lease import Lease
 from oxcart.worker.pool import Pool
-from oxcart.worker.steering import Steering
+from oxcart.worker.selector import Selector
 
 TICK = 0.1
 
 
 class Watchdog:
-    def __init__(self, pool: Pool, lease: Lease, steering: Steering) -> None:
+    def __init__(self, pool: Pool, lease: Lease, selector: Selector) -> None:
         self._pool = pool
         self._lease = lease
-        self._steering = steering
+        self._selector = selector
         self._is_over = threading.Event()
         threading.Thread(target=self._watch, name="oxcart-watchdog", daemon=True).start()
 
@@ -31,8 +31,8 @@ class Watchdog:
                     self._stop_limited_jobs(runner)
                 self._enforce(runner, now)
 
-    def _enforce(self, runner: Handle, now: float) -> None:
-        deadline, seq = runner.dial.first_due()
+    def _enforce(self, runner: RunnerHandle, now: float) -> None:
+        deadline, seq = runner.deadlines.first_due()
         give_up_at = min([at for _, at in list(runner.aborts.values())], default=math.inf)
         if now > deadline + KILL_AFTER and not runner.was_killed:
             runner.overdue = seq
@@ -42,7 +42,7 @@ class Watchdog:
         elif now > deadline or runner.aborts:
             runner.interrupt()
 
-    def _stop_limited_jobs(self, runner: Handle) -> None:
+    def _stop_limited_jobs(self, runner: RunnerHandle) -> None:
         """Others may soon be given these jobs' slots, so they must be over before the lease is."""
-        limited = [claim.id for claim in runner.jobs() if self._steering.holds_a_slot(claim)]
+        limited = [claim.id for claim in runner.jobs() if self._selector.holds_a_slot(claim)]
         runner.abort(limited, "shutdown", patience=self._lease.length / 10)

@@ -36,7 +36,7 @@ class Worker:
 
     @property
     def id(self) -> str | None:
-        return self.supervisor.lease.worker if self.supervisor else None
+        return self.supervisor.lease.worker_id if self.supervisor else None
 
     @property
     def batch_size(self) -> int:

@@ -12,12 +12,12 @@ RECHECK = 0.25
 
 class Cancels(Chore):
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
-        if cancels := self.site.steering.controls.cancels:
+        if cancels := self.worker.selector.controls.cancels:
             is_ours = any(move.id in cancels for move in moves)
             self.next_at = min(self.next_at, monotonic() + (0 if is_ours else RECHECK))
 
     def run(self) -> float:
-        controls = self.site.steering.controls
+        controls = self.worker.selector.controls
         if controls.cancels:
             finish_cancels(self.engine, controls)
         return RECHECK if controls.cancels else 3600

@@ -15,19 +15,19 @@ from oxcart.model import Claim, Exchanged, Move
 from oxcart.stores.contract import Conflict
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import WorkerOptions
-from oxcart.worker.steering import Steering
+from oxcart.worker.selector import Selector
 
 log = logging.getLogger("oxcart.worker")
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerView:
     """What chores may use of their worker."""
 
     engine: Engine
     options: WorkerOptions
     lease: Lease
-    steering: Steering
+    selector: Selector
     wake: Callable[[], None]
     """Has the supervisor ask the store for news. Safe on any thread."""
     nudge: Callable[[], None]
@@ -40,9 +40,9 @@ class Chore(ABC):
     next_at = 0.0
     """On the monotonic clock."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.engine = site.engine
+    def __init__(self, worker: WorkerView) -> None:
+        self.worker = worker
+        self.engine = worker.engine
 
     @abstractmethod
     def run(self) -> float:
@@ -59,7 +59,9 @@ class Chore(ABC):
         """The worker is stopping."""
 
     def run_at(self, store_time: float | None) -> None:
-        self.next_at = math.inf if store_time is None else store_time - self.site.lease.clock_offset
+        self.next_at = (
+            math.inf if store_time is None else store_time - self.worker.lease.clock_offset
+        )
 
 
 def run_due(chores: Sequence[Chore]) -> float:

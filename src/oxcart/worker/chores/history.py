@@ -14,31 +14,31 @@ from oxcart.engine.history import FINEST, SETTLES_IN, Period, adding, bucket
 from oxcart.errors import StoreError
 from oxcart.model import Change, Claim, Exchanged, Move, State
 from oxcart.policy.ledger import read_ledger
-from oxcart.worker.chores.chore import Chore, Site
+from oxcart.worker.chores.chore import Chore, WorkerView
 
 SAMPLES = 4
 """How many jobs of one exchange are timed. Each stands for its share of the rest."""
-SOUNDING = "history/sounding"
-SOUNDING_SHARE = 0.01
+DEPTH_SAMPLE = "history/sample"
+DEPTH_SAMPLE_SHARE = 0.01
 """The most of the store's time that all workers together spend on counting jobs."""
 
 _COMPLETED = State.COMPLETED
 
 
-class Sounding(Struct, array_like=True):
+class DepthSample(Struct, array_like=True):
     """The last count of the queues, which one worker makes for all."""
 
     next_at: float = 0.0
 
 
-class Chronicle(Chore):
+class HistoryWriter(Chore):
     """Tallies outcomes, and writes them after each period. It sleeps while no job runs."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, worker: WorkerView) -> None:
+        super().__init__(worker)
         self.next_at = math.inf
         self._periods: dict[int, Period] = {}
-        self._is_sounding_owed = False
+        self._is_sample_owed = False
 
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         if moves:
@@ -47,14 +47,14 @@ class Chronicle(Chore):
             _time(period, claims, moves)
         elif not any(offer.claims for offer in exchanged.offers):
             return
-        self._is_sounding_owed = True
+        self._is_sample_owed = True
         if self.next_at == math.inf:
             self.next_at = monotonic() + self._until_next_write()
 
     def run(self) -> float:
-        if self._is_sounding_owed or self._periods:
+        if self._is_sample_owed or self._periods:
             self._write()
-        return self._until_next_write() if self._is_sounding_owed else math.inf
+        return self._until_next_write() if self._is_sample_owed else math.inf
 
     def close(self) -> None:
         if self._periods:
@@ -71,24 +71,24 @@ class Chronicle(Chore):
     def _sound(self) -> None:
         """Note the depth of the queues, unless a worker has done so lately."""
         store, now = self.engine.store, self._now()
-        record = store.get([SOUNDING]).get(SOUNDING)
-        last = msgspec.json.decode(record.value, type=Sounding) if record else Sounding()
+        record = store.get([DEPTH_SAMPLE]).get(DEPTH_SAMPLE)
+        last = msgspec.json.decode(record.value, type=DepthSample) if record else DepthSample()
         if now < last.next_at:
             return
         began, jobs = monotonic(), dict.fromkeys(State, 0)
         for count in store.counts():
             jobs[count.state] += count.jobs
-        rest = min((monotonic() - began) / SOUNDING_SHARE, 60)
-        sounding = Sounding(FINEST.start_of(now + rest) + FINEST.step)
+        rest = min((monotonic() - began) / DEPTH_SAMPLE_SHARE, 60)
+        sample = DepthSample(FINEST.start_of(now + rest) + FINEST.step)
         store.apply(
             Change(
-                expect={SOUNDING: record.version if record else 0},
-                records={SOUNDING: msgspec.json.encode(sounding)},
+                expect={DEPTH_SAMPLE: record.version if record else 0},
+                records={DEPTH_SAMPLE: msgspec.json.encode(sample)},
             )
         )
         self._period(now - SETTLES_IN).depth = jobs[State.QUEUED]
         # Behind long jobs nothing ends, and that is just when queues grow.
-        self._is_sounding_owed = jobs[State.RUNNING] > 0
+        self._is_sample_owed = jobs[State.RUNNING] > 0
 
     def _period(self, time: float) -> Period:
         start = FINEST.start_of(time)
@@ -99,7 +99,7 @@ class Chronicle(Chore):
         return FINEST.step - self._now() % FINEST.step + random.uniform(0, 0.8 * SETTLES_IN)
 
     def _now(self) -> float:
-        return monotonic() + self.site.lease.clock_offset
+        return monotonic() + self.worker.lease.clock_offset
 
 
 def _count(period: Period, moves: Sequence[Move]) -> None:

@@ -14,11 +14,11 @@ from oxcart.policy.breaker import Tripped
 from oxcart.policy.ledger import read_ledger, read_terms
 from oxcart.stores.claiming import covers
 from oxcart.worker.options import WorkerOptions
-from oxcart.worker.outbound import Outbound
+from oxcart.worker.unsettled import Unsettled
 
 
-class Steering:
-    def __init__(self, engine: Engine, options: WorkerOptions, outbound: Outbound) -> None:
+class Selector:
+    def __init__(self, engine: Engine, options: WorkerOptions, unsettled: Unsettled) -> None:
         self.controls = self._earlier = Controls()
         self.revision = -1
         self.served: dict[Executor, frozenset[str]] = {}
@@ -32,7 +32,7 @@ class Steering:
         """When the next open breaker becomes half open."""
         self._engine = engine
         self._options = options
-        self._outbound = outbound
+        self._unsettled = unsettled
         self._registry_version = -1
         self._open: dict[Executor, frozenset[str]] = {}
         self._closed_queues: frozenset[str] = frozenset()
@@ -102,11 +102,11 @@ class Steering:
         usual, suspects, refiled = [], [], set[tuple[str, str | None]]()
         for claim in claims:
             if move := self._instead_of_running(claim, now, was_outdated):
-                self._outbound.add(claim, move)
+                self._unsettled.add(claim, move)
                 refiled.add((claim.task, move.key))
             elif (claim.task, claim.key) in refiled:
                 # An earlier job of this key has only now joined its lane.
-                self._outbound.hand_back([claim])
+                self._unsettled.hand_back([claim])
             elif can_isolate and claim.ledger and outcomes.is_suspect(read_ledger(claim.ledger)):
                 suspects.append(claim)
             else:

@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 
-class Doorbell:
+class Wakeup:
     def __init__(self) -> None:
         # Sockets, unlike bare descriptors, are harmless to ring after they are closed.
         self._ear, self._button = socket.socketpair()

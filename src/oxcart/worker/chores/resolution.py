@@ -28,5 +28,5 @@ class Resolution(Chore):
         except Conflict:
             return YIELD_FOR
         self._not_before = 0.0
-        self.site.wake()
+        self.worker.wake()
         return math.inf

@@ -8,7 +8,7 @@ from oxcart.engine.definition import Executor
 from oxcart.model import Claim, Offer, Want
 from oxcart.runner.messages import Jobs
 from oxcart.stores.contract import CLAIM_BYTES
-from oxcart.worker.handle import MOST_TICKETS, Bay
+from oxcart.worker.handle import MOST_TICKETS, Workload
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import WorkerOptions
 from oxcart.worker.pool import Pool
@@ -20,7 +20,7 @@ FRAME_BYTES = 256 * 1024
 _args = attrgetter("args")
 
 
-class Feeder:
+class Balancer:
     def __init__(self, engine: Engine, options: WorkerOptions, lease: Lease, pool: Pool) -> None:
         self._engine = engine
         self._options = options
@@ -31,7 +31,7 @@ class Feeder:
 
     def room(self, executor: Executor, now: float) -> tuple[int, int]:
         """How many jobs to claim, and how many of those could start at once."""
-        rooms = [self._room_in(bay, now) for bay in self._open_bays(executor)]
+        rooms = [self._room_in(workload, now) for workload in self._open_workloads(executor)]
         free = sum(free for free, _ in rooms)
         ahead = sum(ahead for _, ahead in rooms)
         if not free and executor in self._needs_free_slot:
@@ -48,63 +48,72 @@ class Feeder:
     def feed(self, executor: Executor, claims: list[Claim], now: float) -> list[Claim]:
         """Give jobs to free slots first, and the rest to wait behind. Returns any left over."""
         self._job_size = sum(map(len, map(_args, claims))) / len(claims)
-        bays = [bay for bay in self._pool.bays(executor) if bay.accepts]
-        rooms = [self._room_in(bay, now) for bay in bays]
-        shares: list[list[Claim]] = [[] for _ in bays]
+        workloads = [workload for workload in self._pool.workloads(executor) if workload.accepts]
+        rooms = [self._room_in(workload, now) for workload in workloads]
+        shares: list[list[Claim]] = [[] for _ in workloads]
         given = 0
         for sizes in zip(*rooms, strict=True):
             for share, size in zip(shares, sizes, strict=True):
                 share += claims[given : given + size]
                 given += size
-        for bay, share in zip(bays, shares, strict=True):
+        for workload, share in zip(workloads, shares, strict=True):
             if share:
-                self._send(bay, share, now)
+                self._send(workload, share, now)
         return claims[given:]
 
-    def _send(self, bay: Bay, claims: list[Claim], now: float) -> None:
-        bay.issue(claims, now)
-        bay.runner.given += len(claims)
+    def _send(self, workload: Workload, claims: list[Claim], now: float) -> None:
+        workload.issue(claims, now)
+        workload.runner.given += len(claims)
         lease, report_starts = self._lease, self._engine.bus.hears(events.JobStarted)
         step = max(1, min(FRAME, int(FRAME_BYTES / (self._job_size + 1))))
         for start in range(0, len(claims), step):
             part = claims[start : start + step]
-            bay.runner.outbox.send(
-                Jobs(bay.executor, part, bay.slots, lease.worker, lease.clock_offset, report_starts)
+            workload.runner.orders.send(
+                Jobs(
+                    workload.executor,
+                    part,
+                    workload.slots,
+                    lease.worker_id,
+                    lease.clock_offset,
+                    report_starts,
+                )
             )
 
-    def _room_in(self, bay: Bay, now: float) -> tuple[int, int]:
+    def _room_in(self, workload: Workload, now: float) -> tuple[int, int]:
         """Its free slots, and the room behind them."""
-        options, held = self._options, len(bay.jobs)
-        if len(bay.runner.outbox.unsent) > CLAIM_BYTES / 2:
+        options, held = self._options, len(workload.jobs)
+        if len(workload.runner.orders.unsent) > CLAIM_BYTES / 2:
             return 0, 0
         most_ahead = min(2 * options.batch_size - 1, int(CLAIM_BYTES / (self._job_size + 1)))
-        room = max(0, bay.slots + min(bay.prefetch(now), most_ahead) - held)
-        if options.max_jobs and bay.runner.body.can_be_killed:
-            room = min(room, max(0, options.max_jobs - bay.runner.given))
-        free = min(room, max(0, bay.slots - held))
+        room = max(0, workload.slots + min(workload.prefetch(now), most_ahead) - held)
+        if options.max_jobs and workload.runner.process.can_be_killed:
+            room = min(room, max(0, options.max_jobs - workload.runner.given))
+        free = min(room, max(0, workload.slots - held))
         return free, min(room - free, MOST_TICKETS)
 
-    def _open_bays(self, executor: Executor) -> list[Bay]:
+    def _open_workloads(self, executor: Executor) -> list[Workload]:
         """Share the executor's slots among its runners, and return those that take jobs now."""
-        bays = self._pool.bays(executor)
-        for bay in bays:
-            bay.accepts = (
-                bool(bay.runner.pid) and not bay.runner.is_retiring and not bay.is_dropping
+        workloads = self._pool.workloads(executor)
+        for workload in workloads:
+            workload.accepts = (
+                bool(workload.runner.pid)
+                and not workload.runner.is_retiring
+                and not workload.is_dropping
             )
-        if executor == "process" or len(bays) == 1:
-            for bay in bays:
-                bay.slots = 1 if executor == "process" else self._pool.size(executor)
+        if executor == "process" or len(workloads) == 1:
+            for workload in workloads:
+                workload.slots = 1 if executor == "process" else self._pool.size(executor)
         else:
-            self._share_slots(bays, self._pool.size(executor))
-        return [bay for bay in bays if bay.accepts]
+            self._share_slots(workloads, self._pool.size(executor))
+        return [workload for workload in workloads if workload.accepts]
 
-    def _share_slots(self, bays: list[Bay], total: int) -> None:
-        spare = total - sum(min(len(bay.jobs), bay.slots) for bay in bays)
-        even = -(-total // max(1, sum(bay.accepts for bay in bays)))
-        for bay in bays:
-            in_use = min(len(bay.jobs), bay.slots)
+    def _share_slots(self, workloads: list[Workload], total: int) -> None:
+        spare = total - sum(min(len(workload.jobs), workload.slots) for workload in workloads)
+        even = -(-total // max(1, sum(workload.accepts for workload in workloads)))
+        for workload in workloads:
+            in_use = min(len(workload.jobs), workload.slots)
             share = min(even, in_use + spare)
             # One that is over its share is left to work its way down to it.
-            bay.accepts = bay.accepts and 0 < share >= in_use
-            if bay.accepts:
-                bay.slots, spare = share, spare - (share - in_use)
+            workload.accepts = workload.accepts and 0 < share >= in_use
+            if workload.accepts:
+                workload.slots, spare = share, spare - (share - in_use)

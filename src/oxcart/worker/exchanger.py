@@ -13,35 +13,39 @@ from oxcart.model import Exchanged, Want
 from oxcart.policy.outcomes import claim_of
 from oxcart.worker import reports
 from oxcart.worker.breakers import Breakers
-from oxcart.worker.chores.chore import Chore, Site
+from oxcart.worker.chores.chore import Chore, WorkerView
 from oxcart.worker.dispatcher import Dispatcher
-from oxcart.worker.outbound import Outbound
 from oxcart.worker.sources import Source, settle_own
+from oxcart.worker.unsettled import Unsettled
 
 POLL = 1.0
 """Hints wake the worker. This only covers those that are lost."""
 PROGRESS_EVERY = 0.1
 
 
-class Trader:
+class Exchanger:
     def __init__(
-        self, site: Site, dispatcher: Dispatcher, outbound: Outbound, chores: Sequence[Chore]
+        self,
+        worker: WorkerView,
+        dispatcher: Dispatcher,
+        unsettled: Unsettled,
+        chores: Sequence[Chore],
     ) -> None:
-        self.hungry: set[Executor] = set()
+        self.may_have_jobs: set[Executor] = set()
         """The executors for which the store may have jobs."""
         self.is_in_doubt = False
         """An exchange failed, so the store may have given this worker jobs that it never got."""
         self.poll_at = 0.0
         self.sources = [chore for chore in chores if isinstance(chore, Source)]
-        self._engine = site.engine
-        self._store = site.engine.store
-        self._lease = site.lease
-        self._steering = site.steering
+        self._engine = worker.engine
+        self._store = worker.engine.store
+        self._lease = worker.lease
+        self._selector = worker.selector
         self._dispatcher = dispatcher
-        self._outbound = outbound
+        self._unsettled = unsettled
         self._chores = chores
-        self._breakers = Breakers(site.engine)
-        self._handed_on = Outbound()
+        self._breakers = Breakers(worker.engine)
+        self._handed_on = Unsettled()
         """Outcomes that went to other sources, of which chores have yet to hear."""
         self._sequence = 0
         self._progress_at = 0.0
@@ -51,9 +55,9 @@ class Trader:
         if has_news := has_news or now >= self.poll_at:
             self.poll_at = now + POLL
         if has_jobs or has_news:
-            self.hungry.update(self._steering.served)
-        if not self._steering.is_current(store_now):
-            self._steering.replan(store_now)
+            self.may_have_jobs.update(self._selector.served)
+        if not self._selector.is_current(store_now):
+            self._selector.replan(store_now)
             self._obey_plan()
             self._lease.beat_soon()
         self._write_notes(now)
@@ -61,24 +65,24 @@ class Trader:
         self._dispatcher.place_suspects()
         for source in self.sources:
             self._trade_with(source, store_now)
-        if self._outbound.moves and self._steering.gates:
+        if self._unsettled.moves and self._selector.gates:
             # A job that ends may open a gate, and no hint says so.
-            self.hungry.update(self._steering.served)
+            self.may_have_jobs.update(self._selector.served)
         wants = {} if self.is_in_doubt else self._wants()
-        if has_news or wants or self._outbound.moves or self.is_in_doubt:
+        if has_news or wants or self._unsettled.moves or self.is_in_doubt:
             self._exchange(wants)
 
     def next_at(self) -> float:
         """When there is more to trade, unless something happens first."""
-        if self._outbound.moves or self._wants():
+        if self._unsettled.moves or self._wants():
             return 0.0
-        progress_at = self._progress_at if self._outbound.progress else math.inf
-        return min(self.poll_at, progress_at, self._steering.changes_at - self._lease.clock_offset)
+        progress_at = self._progress_at if self._unsettled.progress else math.inf
+        return min(self.poll_at, progress_at, self._selector.changes_at - self._lease.clock_offset)
 
     def start_over(self) -> None:
         """Forget all that belonged to a lease that is lost."""
-        self._outbound.take()
-        self._outbound.progress.clear()
+        self._unsettled.take()
+        self._unsettled.progress.clear()
         self._dispatcher.suspects.clear()
         for source in self.sources:
             source.disown()
@@ -86,25 +90,25 @@ class Trader:
 
     def _wants(self) -> dict[Executor, Want]:
         wants = {}
-        for executor in list(self.hungry):
+        for executor in list(self.may_have_jobs):
             if want := self._dispatcher.want(executor):
                 if want.tasks:
                     wants[executor] = want
                 else:
-                    self.hungry.remove(executor)
+                    self.may_have_jobs.remove(executor)
         return wants
 
     def _exchange(self, wants: dict[Executor, Want]) -> None:
         was_in_doubt, self.is_in_doubt = self.is_in_doubt, True
         self._sequence += 1
         exchanged = self._store.exchange(
-            self._lease.worker,
+            self._lease.worker_id,
             self._sequence,
-            self._outbound.moves,
+            self._unsettled.moves,
             list(wants.values()),
-            self._steering.gates,
+            self._selector.gates,
         )
-        claims, moves = self._outbound.take()
+        claims, moves = self._unsettled.take()
         try:
             if was_in_doubt:
                 self._hand_back_strays()
@@ -120,55 +124,56 @@ class Trader:
 
     def _dispatch(self, wants: dict[Executor, Want], exchanged: Exchanged) -> None:
         store_now = self._lease.sync_clock()
-        if was_outdated := exchanged.revision != self._steering.revision:
-            self._steering.read_controls(exchanged.revision, store_now)
+        if was_outdated := exchanged.revision != self._selector.revision:
+            self._selector.read_controls(exchanged.revision, store_now)
         for (executor, want), offer in zip(wants.items(), exchanged.offers, strict=True):
             self._dispatcher.place(executor, want, offer, store_now, was_outdated)
             if not offer.more:
-                self.hungry.discard(executor)
+                self.may_have_jobs.discard(executor)
             if offer.retry_at is not None:
                 self.poll_at = min(self.poll_at, offer.retry_at - self._lease.clock_offset)
         if was_outdated:
             self._obey_plan()
 
     def _trade_with(self, source: Source, store_now: float) -> None:
-        for executor in self._steering.served:
+        for executor in self._selector.served:
             want = self._dispatcher.want(executor, among=source.tasks)
             if want and want.tasks:
                 self._dispatcher.place(executor, want, source.take(want), store_now, False)
-        settle_own(source, self._outbound, self._handed_on)
+        settle_own(source, self._unsettled, self._handed_on)
 
     def _obey_plan(self) -> None:
-        self.hungry = set(self._steering.served)
+        self.may_have_jobs = set(self._selector.served)
         self._dispatcher.obey_controls()
 
     def _write_notes(self, now: float) -> None:
         """These are only for show, so failing to write them holds nothing up."""
-        outbound = self._outbound
+        unsettled = self._unsettled
         # Progress is fenced, so it has to go before the move that lets go of its job.
-        if outbound.progress and (
-            now >= self._progress_at or any(move.id in outbound.progress for move in outbound.moves)
+        if unsettled.progress and (
+            now >= self._progress_at
+            or any(move.id in unsettled.progress for move in unsettled.moves)
         ):
-            progress, outbound.progress = outbound.progress, {}
+            progress, unsettled.progress = unsettled.progress, {}
             self._progress_at = now + PROGRESS_EVERY
             with contextlib.suppress(StoreError):
-                self._store.note(self._lease.worker, list(progress.values()))
-        if outbound.recoveries:
-            recoveries, outbound.recoveries = outbound.recoveries, 0
+                self._store.note(self._lease.worker_id, list(progress.values()))
+        if unsettled.recoveries:
+            recoveries, unsettled.recoveries = unsettled.recoveries, 0
             with contextlib.suppress(StoreError):
                 until_no_conflict(count_recoveries, self._store, recoveries)
 
     def _tell_breakers(self, store_now: float) -> None:
         """This comes before the exchange, so that the slots which it frees meet an open breaker."""
-        if self._steering.has_breakers:
-            self._breakers.observe(*self._outbound.unobserved(), self._steering.controls)
+        if self._selector.has_breakers:
+            self._breakers.observe(*self._unsettled.unobserved(), self._selector.controls)
             if self._breakers.record():
-                self._steering.read_controls(self._steering.revision, store_now)
+                self._selector.read_controls(self._selector.revision, store_now)
                 self._obey_plan()
 
     def _hand_back_strays(self) -> None:
-        known, sourced = self._dispatcher.held_ids(), self._steering.sourced
-        held = self._store.held(self._lease.worker)
+        known, sourced = self._dispatcher.held_ids(), self._selector.sourced
+        held = self._store.held(self._lease.worker_id)
         strays = (row for row in held if row.id not in known and row.task not in sourced)
-        self._outbound.hand_back(map(claim_of, strays))
-        self.hungry = set(self._steering.served)
+        self._unsettled.hand_back(map(claim_of, strays))
+        self.may_have_jobs = set(self._selector.served)

@@ -4,7 +4,7 @@ from oxcart.engine import recovery
 from oxcart.worker.chores.chore import Chore
 
 
-class Rescue(Chore):
+class Recovery(Chore):
     def run(self) -> float:
-        recovery.sweep(self.engine, self.site.lease.witnessed)
-        return min(1.0, self.site.lease.length / 4)
+        recovery.sweep(self.engine, self.worker.lease.witnessed)
+        return min(1.0, self.worker.lease.length / 4)

@@ -9,7 +9,7 @@ from oxcart.model import Claim, Move, Note
 from oxcart.policy.outcomes import handed_back
 
 
-class Outbound:
+class Unsettled:
     def __init__(self) -> None:
         self.claims: list[Claim] = []
         self.moves: list[Move] = []

@@ -17,5 +17,5 @@ class Promotion(Chore):
 
     def run(self) -> float:
         self.engine.store.promote(PAGE)
-        self.site.wake()
+        self.worker.wake()
         return math.inf

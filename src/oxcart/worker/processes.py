@@ -19,9 +19,9 @@ import oxcart.runner
 from oxcart import logs, posix
 from oxcart.engine.core import Engine
 from oxcart.modules import module_file, module_name
-from oxcart.runner.attempts import Attempts, broken_by
-from oxcart.runner.channel import Sender
-from oxcart.runner.messages import Boot, Ends, Gone
+from oxcart.runner.attempts import Attempts, report_of
+from oxcart.runner.channel import BlockingWriter
+from oxcart.runner.messages import Boot, Descriptors, Gone
 
 if TYPE_CHECKING:
     import asyncio
@@ -29,15 +29,15 @@ if TYPE_CHECKING:
 KEEPER = Path(oxcart.runner.__file__).with_name("keeper.py")
 
 
-class Body(Protocol):
-    """Takes over the runner's ends, and closes them when the runner is wholly gone."""
+class RunnerProcess(Protocol):
+    """Takes over the runner's descriptors, and closes them when the runner is wholly gone."""
 
     can_be_killed: bool
 
     def interrupt(self, pid: int) -> None: ...
     def tend(self, pid: int) -> None: ...
     def kill(self) -> None: ...
-    def bury(self, pid: int) -> str:
+    def reap(self, pid: int) -> str:
         """Clean up after a runner that is gone, and say how it went."""
 
 
@@ -45,10 +45,15 @@ class ChildProcess:
     can_be_killed = True
 
     def __init__(
-        self, engine: Engine, ends: Ends, tasks: list[str], life_lock: int, max_memory: int | None
+        self,
+        engine: Engine,
+        fds: Descriptors,
+        tasks: list[str],
+        life_lock: int,
+        max_memory: int | None,
     ) -> None:
         theirs, lifeline = socket.socketpair()
-        inherited = [theirs.detach(), *_descriptors(ends)]
+        inherited = [theirs.detach(), *_descriptors(fds)]
         store_pipe = None if engine.store.shared else _lend_store(engine)
         inherited += [] if store_pipe is None else [store_pipe]
         try:
@@ -63,7 +68,7 @@ class ChildProcess:
                 os.close(fd)
         self._lifeline = lifeline
         _LIFELINES.add(lifeline)
-        boot = _boot(engine, ends, tasks, store_pipe, max_memory)
+        boot = _boot(engine, fds, tasks, store_pipe, max_memory)
         with contextlib.suppress(ConnectionError):
             lifeline.sendall(msgspec.json.encode(boot) + b"\n")
 
@@ -81,7 +86,7 @@ class ChildProcess:
         _LIFELINES.discard(self._lifeline)
         self._lifeline.close()
 
-    def bury(self, pid: int) -> str:
+    def reap(self, pid: int) -> str:
         self.kill()
         status = self._process.wait()
         self.tend(pid)
@@ -95,24 +100,24 @@ class ChildProcess:
         )
 
 
-class InProcess:
+class OwnProcess:
     """A shared runner on the host's loop, or on a thread with a loop of its own."""
 
     can_be_killed = False
 
-    def __init__(self, engine: Engine, ends: Ends, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(
+        self, engine: Engine, fds: Descriptors, loop: asyncio.AbstractEventLoop | None
+    ) -> None:
         from oxcart.runner import loops, shared
 
-        self._ends = ends
-        reports = Sender(ends.reports)
+        self._fds = fds
+        reports = BlockingWriter(fds.reports)
 
         async def serve() -> None:
             try:
-                await shared.serve(
-                    Attempts(engine, reports, None), ends, is_hosted=loop is not None
-                )
+                await shared.serve(Attempts(engine, reports, None), fds, is_hosted=loop is not None)
             except Exception as error:
-                reports.send(broken_by(error))
+                reports.send(report_of(error))
             finally:
                 reports.send(Gone())
                 reports.close()
@@ -136,8 +141,8 @@ class InProcess:
     def kill(self) -> None:
         pass
 
-    def bury(self, pid: int) -> str:
-        for fd in set(_descriptors(self._ends)) - {self._ends.reports}:
+    def reap(self, pid: int) -> str:
+        for fd in set(_descriptors(self._fds)) - {self._fds.reports}:
             os.close(fd)
         return "stopped its loop"
 
@@ -154,8 +159,8 @@ def _drop_lifelines() -> None:
 posix.after_fork(_drop_lifelines)
 
 
-def _descriptors(ends: Ends) -> list[int]:
-    return [ends.orders, ends.reports, ends.dial, *ends.tickets.values()]
+def _descriptors(fds: Descriptors) -> list[int]:
+    return [fds.orders, fds.reports, fds.deadlines, *fds.tickets.values()]
 
 
 def _lend_store(engine: Engine) -> int:
@@ -167,7 +172,11 @@ def _lend_store(engine: Engine) -> int:
 
 
 def _boot(
-    engine: Engine, ends: Ends, tasks: list[str], store_pipe: int | None, max_memory: int | None
+    engine: Engine,
+    fds: Descriptors,
+    tasks: list[str],
+    store_pipe: int | None,
+    max_memory: int | None,
 ) -> Boot:
     definitions = engine.registry.definitions()
     homes = dict.fromkeys(
@@ -181,7 +190,7 @@ def _boot(
     files = {module: module_file(module) for module in homes}
     script = files.pop("__main__", None)
     return Boot(
-        ends=ends,
+        fds=fds,
         namespace=engine.settings.namespace,
         path=[str(Path(entry).absolute()) for entry in sys.path],
         argv=sys.argv,
