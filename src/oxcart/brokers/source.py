@@ -42,12 +42,16 @@ class BrokerSource(Source):
                 has_more |= poller.has_more
         return Offer(claims, more=has_more and len(claims) >= want.count)
 
-    def settle(self, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
+    def settle(
+        self, claims: Sequence[Claim], moves: Sequence[Move]
+    ) -> tuple[list[Claim], list[Move]]:
         for poller in self._pollers.values():
             names = poller.binding.definition.names
             if own := [m for claim, m in zip(claims, moves, strict=True) if claim.task in names]:
                 poller.settle(own)
-            poller.expect_more()
+            if moves:
+                poller.expect_more()
+        return [], []
 
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         for poller in self._pollers.values() if moves else ():
