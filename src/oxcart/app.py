@@ -271,7 +271,7 @@ class App(Operations):
         return Lock(self.engine, name, timeout)
 
     def _scheduled(self, options: TaskOptions, **timing: Any) -> TaskDecorator:
-        from oxcart.schedules.specs import rule_of
+        from oxcart.schedules.validation import rule_of
 
         # Checked now, so that a decorator that was left uncalled does not pass in silence.
         rule_of(timing.get("cron"), timing.get("every"), None, timing.get("timezone"))

@@ -30,7 +30,8 @@ class Stage:
         self._url = url
         self._memory = MemoryStore(clock=lambda: self.time) if url == "memory://" else None
         self._apps = []
-        self._workers = []
+        self._firings = {}
+        """For each running worker, its chore that fires schedules, if it has one."""
 
     def app(self, **options):
         store = {"store": self._memory} if self._memory else {"url": self._url}
@@ -62,15 +63,22 @@ class Stage:
         eventually(lambda: len(self.ticks(State.COMPLETED)) >= count)
 
     def start(self, app, **options):
+        firings = []
+
+        def make_firing(view):
+            firings.append(Firing(view))
+            return firings[0]
+
+        app.engine.extensions["schedules"] = make_firing
         worker = app.worker(lease=LONG, **options)
         worker.start()
-        self._workers.append(worker)
+        self._firings[worker] = firings
         self.settle()
         return worker
 
     def stop(self, worker):
         worker.stop()
-        self._workers.remove(worker)
+        del self._firings[worker]
 
     def advance(self, seconds, times=1):
         self.settle()
@@ -80,16 +88,16 @@ class Stage:
 
     def settle(self):
         """Wait until every worker has heard all the news, and dealt with all that is due."""
-        for worker in self._workers:
-            worker.supervisor.poke()
-        for worker in self._workers:
-            for chore in worker.supervisor._chores:
-                if isinstance(chore, Firing):
-                    eventually(lambda chore=chore: self._is_settled(chore), every=0.002)
+        firings = [firing for own in self._firings.values() for firing in own]
+        for firing in firings:
+            firing.next_at = 0.0  # It sleeps by the real clock.
+            firing.worker.wake()
+        for firing in firings:
+            eventually(lambda firing=firing: self._is_settled(firing), every=0.002)
 
     def close(self):
         self.gate.set()
-        for worker in self._workers:
+        for worker in self._firings:
             worker.stop()
         for app in self._apps:
             app.close()
@@ -98,9 +106,10 @@ class Stage:
         revision = firing.engine.store.get(["revision"]).get("revision")
         if firing.worker.selector.revision != (revision.version if revision else 0):
             return False
-        # The agenda is the supervisor's own, so this reads it without tidying it.
-        is_busy = firing._has_news() or firing._stale_shards
-        return not is_busy and all(at > self.time for at in list(firing._agenda._times.values()))
+        # The heap belongs to the supervisor's thread, so this reads the times without tidying it.
+        times = list(firing._wake_times._times.values())
+        is_busy = firing._is_outdated() or firing._stale_shards
+        return not is_busy and all(at > self.time for at in times)
 
 
 def offset(moment):

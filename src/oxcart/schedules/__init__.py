@@ -2,6 +2,9 @@
 
 A tick's job and its schedule's advance are one conditional change, so any number of workers may
 try to fire a tick, and one does.
+
+`schedules` is the API, which stores what `validation` has checked as `records`. In each worker the
+`firing` chore keeps `wake_times`, and gives what is due to a `tick_batch`, which makes the `jobs`.
 """
 
 from oxcart.errors import ScheduleNotFound

@@ -7,42 +7,46 @@ from time import monotonic
 
 from oxcart.model import Claim, Exchanged, Move, Record
 from oxcart.schedules import records
-from oxcart.schedules.agenda import Agenda
-from oxcart.schedules.ownership import ROLE, Declared
-from oxcart.schedules.round import Round
+from oxcart.schedules.ownership import ROLE, Declaration
+from oxcart.schedules.tick_batch import TickBatch
+from oxcart.schedules.wake_times import WakeTimes
 from oxcart.worker.chores.chore import Chore, WorkerView
 
 log = logging.getLogger("oxcart.schedules")
 
 PAGE = 100
+"""The most schedules in one batch."""
 LOAD_FOR = 0.005
+"""How long one run may spend on reading shards."""
 LONGEST_SLEEP = 1.0
 """The store's clock can jump, as when a machine wakes."""
 LATE = 10.0
-"""A tick is missed once it is this old, or if it came before the worker did."""
+"""A tick is missed once it is this old, or if it came before the worker started."""
 HANDOVER = 0.25
-"""A tick from just before this worker came is one that another was about to fire."""
+"""A tick from just before this worker started is one that another was about to fire."""
 
 
 class Firing(Chore):
     def __init__(self, worker: WorkerView) -> None:
         super().__init__(worker)
-        self._agenda = Agenda()
-        self._declared: dict[str, Declared] = {}
+        self._wake_times = WakeTimes()
+        self._declared: dict[str, Declaration] = {}
         self._revision: int | None = None
         self._marks: dict[str, int] = {}
+        """The version of each shard's mark, as last seen."""
         self._stale_shards: set[str] = set()
         self._names: dict[str, set[str]] = {}
         """The run-time schedules of each shard."""
         self._held: set[str] = set()
         self._awaited: dict[str, str] = {}
         self._broken: set[str] = set()
-        self._came_at = self.engine.store.now()
+        """These three are as in `TickBatch`, from each schedule's latest."""
+        self._started_at = self.engine.store.now()
 
     @property
     def due_at(self) -> float | None:
         """When there is next something to look at, on the store's clock."""
-        return 0.0 if self._has_news() or self._stale_shards else self._agenda.first_at()
+        return 0.0 if self._is_outdated() or self._stale_shards else self._wake_times.first_at()
 
     def presence(self) -> tuple[str, dict[str, str]]:
         return ROLE, {name: declared.definition for name, declared in self._declared.items()}
@@ -50,29 +54,29 @@ class Firing(Chore):
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         for move in moves if self._awaited else ():
             if name := self._awaited.pop(move.id, None):
-                self._agenda.set(name, 0.0)
+                self._wake_times.set(name, 0.0)
                 self.next_at = 0.0
-        if self._has_news():
+        if self._is_outdated():
             self.next_at = 0.0
 
     def run(self) -> float:
         store = self.engine.store
-        if self._has_news():
-            self._hear_news()
+        if self._is_outdated():
+            self._catch_up()
         stop_at = monotonic() + LOAD_FOR
         while self._stale_shards and monotonic() < stop_at:
             self._load(min(self._stale_shards))
         now = store.now()
-        if names := self._agenda.due(now, PAGE):
-            self._fire(names, max(now - LATE, self._came_at - HANDOVER))
+        if names := self._wake_times.due(now, PAGE):
+            self._fire(names, max(now - LATE, self._started_at - HANDOVER))
         due_at = self.due_at
         return math.inf if due_at is None else min(max(due_at - store.now(), 0), LONGEST_SLEEP)
 
-    def _has_news(self) -> bool:
+    def _is_outdated(self) -> bool:
         is_revised = self._revision != self.worker.selector.revision
         return is_revised or self._declared != self.engine.schedules
 
-    def _hear_news(self) -> None:
+    def _catch_up(self) -> None:
         declared = dict(self.engine.schedules)
         if changed := [n for n, each in declared.items() if self._declared.get(n) != each]:
             self._look_at(changed)
@@ -89,41 +93,43 @@ class Firing(Chore):
 
     def _look_at(self, names: Sequence[str]) -> None:
         for name in names:
-            self._agenda.set(name, 0.0)
+            self._wake_times.set(name, 0.0)
 
     def _load(self, shard: str) -> None:
         cursors = self.engine.store.records(f"{records.CURSORS}{shard}/")
         times = {records.name_in(cursor): _wake_at(cursor) for cursor in cursors}
         for name in self._names.get(shard, set()).difference(times):
-            self._agenda.set(name, None)
+            self._wake_times.set(name, None)
             self._broken.discard(name)
         for name, time in times.items():
-            self._agenda.set(name, time)
+            self._wake_times.set(name, time)
         self._names[shard] = set(times)
         self._look_at([name for name in self._declared if records.shard_of(name) == shard])
         self._stale_shards.remove(shard)
 
     def _fire(self, names: list[str], missed_before: float) -> None:
-        done = Round(self.engine, self.worker.lease.worker_id, self._declared, names, missed_before)
-        done.run()
-        if done.has_fired:
+        batch = TickBatch(
+            self.engine, self.worker.lease.worker_id, self._declared, names, missed_before
+        )
+        batch.run()
+        if batch.has_fired:
             self.worker.wake()
-        for name, time in done.wake_at.items():
-            self._agenda.set(name, time)
+        for name, time in batch.wake_at.items():
+            self._wake_times.set(name, time)
         self._held.difference_update(names)
-        self._held.update(done.held)
-        others = {id: name for id, name in self._awaited.items() if name not in done.wake_at}
-        self._awaited = others | done.awaited
-        for name, error in done.broken.items():
+        self._held.update(batch.held)
+        others = {id: name for id, name in self._awaited.items() if name not in batch.wake_at}
+        self._awaited = others | batch.awaited
+        for name, error in batch.broken.items():
             if name not in self._broken:
                 log.error("Schedule %r cannot be fired by this worker: %s", name, error)
         self._broken.difference_update(names)
-        self._broken.update(done.broken)
+        self._broken.update(batch.broken)
 
 
 def _wake_at(record: Record) -> float | None:
     try:
         cursor = records.decode_cursor(record.value)
-    except records.BROKEN:
-        return 0.0  # The round will say what is wrong with it.
+    except records.UNREADABLE:
+        return 0.0  # Its batch will say what is wrong with it.
     return None if cursor.owner else cursor.wake_at

@@ -13,7 +13,7 @@ from oxcart.engine.definition import PauseMode
 from oxcart.model import Record
 from oxcart.policy.ticks import Missed, Overlap
 from oxcart.schedules import records
-from oxcart.schedules.ownership import Fleet
+from oxcart.schedules.ownership import LiveWorkers
 from oxcart.schedules.records import Schedule
 
 
@@ -56,16 +56,13 @@ class Describer:
         self._runs = runs
         self._now = engine.store.now()
         self._pauses = Pauses.read(engine.store)
-        self._fleet = Fleet(engine.store)
-        self._is_firing = self._fleet.is_firing()
+        self._live_workers = LiveWorkers(engine.store)
 
     def of(self, name: str) -> ScheduleInfo | None:
         try:
-            schedule = records.stored(self._read, name) or as_declared(
-                self._engine, name, self._now
-            )
+            schedule = stored_or_declared(self._engine, self._read, name, self._now)
             return self._describe(schedule) if schedule else None
-        except records.BROKEN as error:
+        except records.UNREADABLE as error:
             return ScheduleInfo(name=name, blocked_by=f"it cannot be read here: {error}")
 
     def _describe(self, schedule: Schedule) -> ScheduleInfo:
@@ -101,15 +98,21 @@ class Describer:
 
     def _lack_of_workers(self, schedule: Schedule) -> str | None:
         if schedule.cursor.owner:
-            return None if self._fleet.declares(schedule.name) else "no live worker declares it"
+            is_declared = self._live_workers.declare(schedule.name)
+            return None if is_declared else "no live worker declares it"
         is_over = schedule.cursor.position.next_at is None
-        return None if self._is_firing or is_over else "no live worker fires schedules"
+        if is_over or self._live_workers.fire_schedules():
+            return None
+        return "no live worker fires schedules"
 
 
-def as_declared(engine: Engine, name: str, now: float) -> Schedule | None:
-    """A schedule in this process's code, as a worker that started now would store it."""
-    if (declared := engine.schedules.get(name)) is None:
-        return None
+def stored_or_declared(
+    engine: Engine, read: Mapping[str, Record], name: str, now: float
+) -> Schedule | None:
+    """One that is only in this process's code is as a worker that started now would store it."""
+    stored, declared = records.stored(read, name), engine.schedules.get(name)
+    if stored or not declared:
+        return stored
     return records.redefined(name, None, declared.spec, declared.owner(None, ""), now)
 
 

@@ -31,20 +31,19 @@ def draft(
     return Draft(row, ties)
 
 
-def having_made(schedule: Schedule, drafts: Sequence[Draft], twins: Mapping[str, str]) -> Schedule:
+def with_new_jobs(
+    schedule: Schedule, drafts: Sequence[Draft], twins: Mapping[str, str]
+) -> Schedule:
     """The schedule once its drafts are stored, or `twins` with their unique key stand in."""
-    cursor = schedule.cursor
+    cursor, limits_overlap = schedule.cursor, schedule.spec.overlap != "allow"
     for row in (draft.row for draft in drafts):
-        cursor = replace(cursor, last_job=(id := twins.get(row.id, row.id)))
-        if (
-            schedule.spec.overlap != "allow"
-            and row.state not in ENDED
-            and id not in cursor.unfinished
-        ):
+        id = twins.get(row.id, row.id)
+        cursor = replace(cursor, last_job=id)
+        if limits_overlap and row.state not in ENDED and id not in cursor.unfinished:
             cursor = replace(cursor, unfinished=(*cursor.unfinished, id))
     return schedule._replace(cursor=cursor)
 
 
-def without_ended(schedule: Schedule, unfinished: set[str]) -> Schedule:
+def without_ended_jobs(schedule: Schedule, unfinished: set[str]) -> Schedule:
     still = tuple(id for id in schedule.cursor.unfinished if id in unfinished)
     return schedule._replace(cursor=replace(schedule.cursor, unfinished=still))

@@ -13,14 +13,14 @@ ROLE = "schedules"
 MAX_LINEAGE = 16
 
 
-class Declared(NamedTuple):
+class Declaration(NamedTuple):
     spec: Spec
     definition: str
     """A digest of the spec."""
 
     @classmethod
-    def of(cls, spec: Spec) -> "Declared":
-        import hashlib
+    def of(cls, spec: Spec) -> "Declaration":
+        import hashlib  # Slow to load, and most workers declare no schedule.
 
         return cls(spec, hashlib.blake2b(encode(spec), digest_size=6).hexdigest())
 
@@ -32,19 +32,19 @@ class Declared(NamedTuple):
         return Owner(self.definition, lineage, worker)
 
 
-class Fleet:
+class LiveWorkers:
     """The live workers that fire schedules. They are read once, and only if asked about."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def is_firing(self) -> bool:
+    def fire_schedules(self) -> bool:
         return any(declared is not None for declared in self._declarations.values())
 
-    def declares(self, name: str) -> bool:
+    def declare(self, name: str) -> bool:
         return any(name in declared for declared in self._declarations.values() if declared)
 
-    def has_newer(self, name: str, definition: str, owner: Owner) -> bool:
+    def have_newer(self, name: str, definition: str, owner: Owner) -> bool:
         if definition not in owner.lineage:
             return False
         newer = owner.lineage[owner.lineage.index(definition) + 1 :]

@@ -31,7 +31,7 @@ CURSORS = "schedules/cursor/"
 MARKS = "schedules/mark/"
 SHARDS = 64
 
-BROKEN = (OxcartError, ValueError, ArithmeticError)
+UNREADABLE = (OxcartError, ValueError, ArithmeticError)
 """What a schedule raises when its records are damaged, or its zone is unknown on this host."""
 
 
@@ -113,7 +113,7 @@ def readable(records: Mapping[str, Record], name: str) -> Schedule | None:
     """Like `stored`, for a caller who is about to replace what is there, damaged or not."""
     try:
         return stored(records, name)
-    except BROKEN:
+    except UNREADABLE:
         return None
 
 

@@ -31,10 +31,10 @@ from oxcart.policy import ticks
 from oxcart.policy.cron import Cron
 from oxcart.policy.ticks import Missed, Overlap
 from oxcart.schedules import jobs, records
-from oxcart.schedules.info import Describer, ScheduleInfo, as_declared
-from oxcart.schedules.ownership import Declared, Fleet
+from oxcart.schedules.info import Describer, ScheduleInfo, stored_or_declared
+from oxcart.schedules.ownership import Declaration, LiveWorkers
 from oxcart.schedules.records import Cursor, Schedule, Spec
-from oxcart.schedules.specs import rule_of, spec_of
+from oxcart.schedules.validation import rule_of, spec_of
 from oxcart.task import Task
 
 Name = str | Task[..., Any]
@@ -72,7 +72,7 @@ class Schedules:
                 "app.schedules.add(name, task.prepare(...), ...)"
             ) from None
         spec = replace(spec_of(job, rule, overlap, missed), terms=job.plan.terms)
-        self._engine.schedules[task.name] = Declared.of(spec)
+        self._engine.schedules[task.name] = Declaration.of(spec)
 
     def add(
         self,
@@ -185,14 +185,14 @@ class Schedules:
     def _refuse_if_in_code(self, name: str, stored: Schedule | None, advice: str) -> None:
         is_owned = stored is not None and stored.cursor.owner is not None
         if name in self._engine.schedules or (
-            is_owned and Fleet(self._engine.store).declares(name)
+            is_owned and LiveWorkers(self._engine.store).declare(name)
         ):
             raise UsageError(f"Schedule {name!r} is declared in code. {advice}")
 
     def _run_now(self, name: str) -> Job[Any]:
         engine, store, read = self._engine, self._engine.store, self._read(name)
         now = store.now()
-        schedule = records.stored(read, name) or as_declared(engine, name, now)
+        schedule = stored_or_declared(engine, read, name, now)
         if schedule is None:
             known = [*self._read_all()[1], *engine.schedules]
             advice = checks.did_you_mean(name, known) or "`oxcart schedules` lists them"
@@ -200,13 +200,13 @@ class Schedules:
         pause = Pauses.read(store).of("schedule", name)
         if pause and pause.mode == "reject":
             raise Paused(f"The {pause} and rejects new jobs until it is resumed")
-        schedule = jobs.without_ended(schedule, store.unfinished(schedule.cursor.unfinished))
+        schedule = jobs.without_ended_jobs(schedule, store.unfinished(schedule.cursor.unfinished))
         spec, ahead = schedule.spec, schedule.cursor.unfinished
         has_room = spec.overlap != "queue" and ticks.room(spec.overlap, len(ahead))
         skipped_by = pause if pause and pause.mode == "skip" else None
         draft = jobs.draft(spec, now, now, () if has_room else ahead, skipped_by)
         linker = Linker(store, [draft], accepted=False)
-        after = jobs.having_made(schedule, [draft], linker.existing)
+        after = jobs.with_new_jobs(schedule, [draft], linker.existing)
         store.apply(records.write(linker.change(), read, name, after))
         report_admitted(engine, [*linker.new.values()])
         return Job(engine, linker.existing.get(draft.row.id, draft.row.id), bool(linker.new))

@@ -37,8 +37,8 @@ def rule_of(
         return Rule(checked.rule, checked.timezone)
     if at is not None:
         return Rule(at=checks.instant("at", at))
-    assert every is not None
-    if (interval := checks.seconds("An interval", every)) < MIN_INTERVAL:
+    interval = checks.optional_seconds("An interval", every)
+    if interval and interval < MIN_INTERVAL:
         raise ConfigurationError(f"An interval must be at least {MIN_INTERVAL} s, not {every!r}")
     return Rule(every=interval)
 
@@ -65,7 +65,7 @@ def spec_of(job: Prepared[Any], rule: Rule, overlap: Overlap, missed: Missed) ->
     )
 
 
-def refuse_broker(task: str) -> UsageError:
+def broker_refusal(task: str) -> UsageError:
     return UsageError(
         f"{task} is bound to a broker, so it can have no schedule; schedule a task that enqueues it"
     )
@@ -85,7 +85,7 @@ def _checked_overlap(overlap: Overlap) -> Overlap:
 def _check_repeatable(job: Prepared[Any]) -> None:
     plan = job.plan
     if plan.definition and plan.definition.outlet:
-        raise refuse_broker(plan.task)
+        raise broker_refusal(plan.task)
     for option, value in {
         "id": plan.id,
         "delay or debounce": plan.delay,

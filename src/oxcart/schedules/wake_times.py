@@ -3,7 +3,9 @@
 import heapq
 
 
-class Agenda:
+class WakeTimes:
+    """A time for each name, in a heap, so that the earliest is cheap to find."""
+
     def __init__(self) -> None:
         self._times: dict[str, float] = {}
         self._heap: list[tuple[float, str]] = []

@@ -1,4 +1,4 @@
-"""One round of firing: read some schedules, decide on each, and write it all in one change."""
+"""Firing some schedules together: read them, decide on each, and write it all in one change."""
 
 import logging
 import math
@@ -17,31 +17,36 @@ from oxcart.errors import StoreError
 from oxcart.events import ScheduleFired
 from oxcart.model import ENDED, Change
 from oxcart.policy import ticks
-from oxcart.schedules import jobs, records, specs
-from oxcart.schedules.ownership import Declared, Fleet
+from oxcart.schedules import jobs, records, validation
+from oxcart.schedules.ownership import Declaration, LiveWorkers
 from oxcart.schedules.records import Schedule
 from oxcart.stores.contract import PAUSES
 
 log = logging.getLogger("oxcart.schedules")
 
 MAX_JOBS = 200
+"""Schedules that a batch has no jobs left for stay due, and go in the next."""
 RECHECK = 0.25
 """How soon to look again at a schedule that waits for room, or whose definition is not ours."""
 RETRY_BROKEN = 60.0
 
 
-class Made(NamedTuple):
+class Advance(NamedTuple):
+    """A schedule as it is to be stored, with the ticks that it fires and their jobs."""
+
     schedule: Schedule
     ticks: Sequence[float] = ()
     drafts: Sequence[Draft] = ()
 
 
-class Round:
+class TickBatch:
+    """After `run`, the public attributes tell the worker what to wait for."""
+
     def __init__(
         self,
         engine: Engine,
-        worker: str,
-        declared: Mapping[str, Declared],
+        worker_id: str,
+        declared: Mapping[str, Declaration],
         names: Sequence[str],
         missed_before: float,
     ) -> None:
@@ -54,63 +59,64 @@ class Round:
         self.has_fired = False
         self._engine = engine
         self._store = store = engine.store
-        self._worker = worker
+        self._worker_id = worker_id
         self._declared = declared
         self._missed_before = missed_before
         self._records = store.get([PAUSES, *records.keys_of(names)])
         self._now = store.now()
         self._pauses = Pauses(self._records.get(PAUSES))
-        self._fleet = Fleet(store)
+        self._live_workers = LiveWorkers(store)
         self._jobs_left = MAX_JOBS
-        self._writes: dict[str, Made | None] = {}
+        self._writes: dict[str, Advance | None] = {}
+        """`None` deletes the schedule."""
 
     def run(self) -> None:
         """Raises `Conflict`, with nothing written, if another worker got there first."""
         due = []
         for name in self.wake_at:
-            with self._alone(name):
-                if schedule := self._ours(name):
+            with self._isolated(name):
+                if schedule := self._firable(name):
                     self.wake_at[name] = wake_at = schedule.cursor.wake_at
                     if wake_at is not None and wake_at <= self._now:
                         due.append(schedule)
         ids = [id for schedule in due for id in schedule.cursor.unfinished]
         unfinished = self._store.unfinished(ids) if ids else set()
         for schedule in due:
-            with self._alone(schedule.name):
-                self._advance(jobs.without_ended(schedule, unfinished))
+            with self._isolated(schedule.name):
+                self._advance(jobs.without_ended_jobs(schedule, unfinished))
         if self._writes:
             self._write()
 
     @contextmanager
-    def _alone(self, name: str) -> Iterator[None]:
+    def _isolated(self, name: str) -> Iterator[None]:
         """Keep one schedule's trouble from the others."""
         try:
             yield
         except StoreError:
             raise
-        except records.BROKEN as error:
+        except records.UNREADABLE as error:
             self.broken[name] = error
             self.wake_at[name] = self._now + RETRY_BROKEN
 
-    def _ours(self, name: str) -> Schedule | None:
+    def _firable(self, name: str) -> Schedule | None:
         """The schedule, if this worker may fire it."""
         if (declared := self._declared.get(name)) is None:
             schedule = records.stored(self._records, name)
             return None if schedule is None or schedule.cursor.owner else schedule
         if self._engine.registry.tasks[name].outlet:
-            raise specs.refuse_broker(name)
+            raise validation.broker_refusal(name)
         old = records.readable(self._records, name)
         owner = old.cursor.owner if old else None
         if owner and owner.definition == declared.definition:
             return old
-        if owner and self._fleet.has_newer(name, declared.definition, owner):
+        if owner and self._live_workers.have_newer(name, declared.definition, owner):
             self.wake_at[name] = self._now + RECHECK
             return None
         if old and not owner:
             log.warning("Schedule %r in code replaces the one that was added at run time", name)
-        owner = declared.owner(owner, self._worker)
+        owner = declared.owner(owner, self._worker_id)
         schedule = records.redefined(name, old, declared.spec, owner, self._now)
-        self._writes[name] = Made(schedule)
+        self._writes[name] = Advance(schedule)
         return schedule
 
     def _advance(self, schedule: Schedule) -> None:
@@ -122,16 +128,16 @@ class Round:
             self.held.add(name)
             self.wake_at[name] = None
         elif self._jobs_left > 0:
-            made = self._fire(schedule)
-            after = made.schedule.cursor
+            advance = self._fire(schedule)
+            after = advance.schedule.cursor
             self.wake_at[name] = after.wake_at
             if after != cursor:
-                self._writes[name] = made
-            if not made.ticks and (after.position.next_at or math.inf) <= self._now:
+                self._writes[name] = advance
+            if not advance.ticks and (after.position.next_at or math.inf) <= self._now:
                 self.wake_at[name] = self._now + RECHECK
                 self.awaited.update(dict.fromkeys(cursor.unfinished, name))
 
-    def _fire(self, schedule: Schedule) -> Made:
+    def _fire(self, schedule: Schedule) -> Advance:
         (name, spec, cursor), now = schedule, self._now
         pause = self._pauses.of("schedule", name)
         due = ticks.due(spec.rule, cursor.position, spec.missed, now, self._missed_before)
@@ -151,20 +157,20 @@ class Round:
         )
         if position.next_at is None:
             cursor = replace(cursor, forget_at=now + self._engine.settings.retention)
-        return Made(Schedule(name, spec, cursor), fired, drafts)
+        return Advance(Schedule(name, spec, cursor), fired, drafts)
 
     def _write(self) -> None:
-        made = [made for made in self._writes.values() if made]
-        change, twins = self._admit([draft for each in made for draft in each.drafts])
+        advances = [advance for advance in self._writes.values() if advance]
+        change, twins = self._admit([draft for each in advances for draft in each.drafts])
         change.expect[PAUSES] = self._pauses.version
         for name, each in self._writes.items():
-            after = jobs.having_made(each.schedule, each.drafts, twins) if each else None
+            after = jobs.with_new_jobs(each.schedule, each.drafts, twins) if each else None
             records.write(change, self._records, name, after)
         self._store.apply(change)
         self.has_fired = bool(change.inserts)
         report_admitted(self._engine, change.inserts)
         live = {row.id for row in change.inserts if row.state not in ENDED}
-        for each in made:
+        for each in advances:
             for tick, draft in zip(each.ticks, each.drafts, strict=True):
                 if draft.row.id in live:
                     self._engine.bus.emit(ScheduleFired(each.schedule.name, draft.row.id, tick))
