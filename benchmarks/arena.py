@@ -26,6 +26,8 @@ class Arena(ExitStack):
         self.store = store
         self.folder = folder
         self.workers: list[Program] = []
+        self.seconds_to_first_start = 0.0
+        """In the last drain, from launching the workers until the stopwatch started."""
         self._tally = folder / "tally"
         self._tally.mkdir()
         self._variables = workload._replace(url=store.url, tally=str(self._tally)).environment()
@@ -74,12 +76,14 @@ class Arena(ExitStack):
         """
         self.call("is_drained")  # Connects, so that the calls that count do not have to.
         count_commits = self.commit_counter()
+        began = time.monotonic()
         begin()
         self.await_runs(jobs)
         self._await(lambda: 0 if self.call("is_drained") else 0.001, "the store to record the runs")
         ended, counted = time.monotonic(), tally.read(self._tally)
         if counted.runs != jobs:
             raise RunFailed(f"{jobs:,} jobs were enqueued, but handlers ran {counted.runs:,} times")
+        self.seconds_to_first_start = counted.first - began
         notes = {"jobs": jobs, **count_commits(jobs)}
         if self.workers:
             notes["peak MB"] = sum(worker.peak_megabytes() for worker in self.workers)

@@ -85,6 +85,25 @@ class Bench:
             arena.call("fill", jobs=jobs)
             return arena.drain(jobs, workers, self.conditions.processes)
 
+    def drain_with_first_fetch(
+        self, store: str, workload: Workload, jobs: int, contestant: Contestant, workers: int
+    ) -> Sample:
+        """Like `drain`, but also counts the time spent fetching before the first job starts.
+
+        That is how much later it starts than when the store holds only one job.
+        """
+
+        def run(jobs: int) -> tuple[Sample, float]:
+            with self.arena(store, workload, contestant) as arena:
+                arena.call("fill", jobs=jobs)
+                sample = arena.drain(jobs, workers, self.conditions.processes)
+                return sample, arena.seconds_to_first_start
+
+        (rate, notes), when_full = run(jobs)
+        _, with_one_job = run(1)
+        fetching = max(when_full - with_one_job, 0)
+        return Sample(jobs / (jobs / rate + fetching), {**(notes or {}), "first fetch s": fetching})
+
     def plain_drain(self, store: str) -> Figure:
         """The baseline of harder inputs: Oxcart's drain of plain jobs, in this same run."""
         if store not in self.plain_drains:

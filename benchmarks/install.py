@@ -16,6 +16,7 @@ PYPI = {
     "hiredis": "3.5.0",
     "huey": "3.6.1",
     "pgqueuer": "1.6.0",
+    "pika": "1.5.2",
     "procrastinate": "3.10.0",
     "psycopg": "3.3.11",
     "psycopg-binary": "3.3.11",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.bench import REPEAT, Bench
+from benchmarks.bench import REPEAT, Bench, Run
 from benchmarks.contestants import PROCESS_POOL, Contestant
 from benchmarks.groups import scenario
 from benchmarks.results import Figure, Row, Sample, Target
@@ -20,14 +20,14 @@ DEF_JOBS = 50_000
 
 @scenario()
 def plain(bench: Bench, store: str) -> Iterator[Row]:
-    figures = race(bench, store, bench.workload())
+    figures = _usual_race(bench, store, bench.workload())
     bench.plain_drains[store] = figures[0]
     yield Row("drain", "jobs/s", figures, TARGETS[store])
 
 
 @scenario()
 def many_tasks(bench: Bench, store: str) -> Iterator[Row]:
-    figures = race(bench, store, bench.workload(tasks=50))
+    figures = _usual_race(bench, store, bench.workload(tasks=50))
     yield Row("drain, 50 tasks", "jobs/s", figures, TARGETS[store])
 
 
@@ -41,21 +41,20 @@ def def_many_tasks(bench: Bench, store: str) -> Iterator[Row]:
     yield _def_jobs(bench, store, bench.workload(handler="def", tasks=50), ", 50 tasks")
 
 
-def race(
-    bench: Bench, store: str, workload: Workload, most: int | None = None, repeat: int = REPEAT
-) -> list[Figure]:
-    """Oxcart's drain and the peers', each of at `most` so many jobs."""
-
-    def run(contestant: Contestant, workers: int) -> Sample:
-        usual = contestant.jobs[store]
-        return bench.drain(
-            store, workload, bench.sized(min(usual, most or usual)), contestant, workers
-        )
-
+def race(bench: Bench, event: str, store: str, run: Run, repeat: int = REPEAT) -> list[Figure]:
+    """Oxcart's drain and the peers'."""
     # Oxcart's worker is two processes, so a peer may have two as well.
     processes = bench.conditions.processes
     workers = (1,) if store == "memory" else (processes,) if processes else (1, 2)
-    return bench.contest(("drain", store), run, bench.peers(store), workers, repeat)
+    return bench.contest((event, store), run, bench.peers(store), workers, repeat)
+
+
+def _usual_race(bench: Bench, store: str, workload: Workload) -> list[Figure]:
+    def run(contestant: Contestant, workers: int) -> Sample:
+        jobs = bench.sized(contestant.jobs[store])
+        return bench.drain(store, workload, jobs, contestant, workers)
+
+    return race(bench, "drain", store, run)
 
 
 def _def_jobs(bench: Bench, store: str, workload: Workload, suffix: str) -> Row:

@@ -3,7 +3,6 @@
 # The tests' servers have no annotations.
 # mypy: allow-untyped-calls
 
-import subprocess
 import sys
 import tempfile
 import uuid
@@ -12,12 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.contestants import OXCART, PEERS_PYTHON, Contestant, python_driver
+from benchmarks.contestants import OXCART, Contestant, python_driver
 from benchmarks.groups import scenario
 from benchmarks.results import Row, Sample, Target
 from tests.support.rabbitmq import RabbitServer
-
-PIKA = "pika==1.5.2"
 
 OURS = Contestant("oxcart", python_driver("rabbitmq_oxcart", sys.executable), {"sqlite": 30_000})
 RIVALS = (
@@ -28,9 +25,6 @@ RIVALS = (
 
 @scenario(["sqlite"])
 def drain(bench: Bench, store: str) -> Iterator[Row]:
-    if peers := bench.peers(store, RIVALS):
-        subprocess.run([PEERS_PYTHON, "-m", "pip", "install", "--quiet", PIKA], check=True)
-
     def run(contestant: Contestant, workers: int) -> Sample:
         contestant = OURS if contestant is OXCART else contestant
         place = f"BENCH_BROKER={server.url}", f"BENCH_QUEUE=bench{uuid.uuid4().hex}"
@@ -45,5 +39,5 @@ def drain(bench: Bench, store: str) -> Iterator[Row]:
         with server.channel() as channel:
             version = channel.connection._impl.server_properties["version"]
         bench.servers.versions["RabbitMQ"] = f"{version} (a durable classic queue)"
-        figures = bench.contest(("rabbitmq", store), run, peers, (1, 2))
+        figures = bench.contest(("rabbitmq", store), run, bench.peers(store, RIVALS), (1, 2))
     yield Row("drain, RabbitMQ", "jobs/s", figures, Target(goal=2))

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Run
+from benchmarks.contestants import Contestant
 from benchmarks.groups import SHARED, scenario
 from benchmarks.groups.drain import race
 from benchmarks.results import Figure, Row, Sample
@@ -16,14 +17,15 @@ JOBS = 40_000
 
 @scenario(SHARED)
 def payload_10kb(bench: Bench, store: str) -> Iterator[Row]:
-    workload = bench.workload(payload_bytes=10_000)
-    yield Row("drain, 10 KB payloads", "jobs/s", race(bench, store, workload, 8000, repeat=1))
+    run = _large_payloads(bench, store, size=10_000, most_jobs=20_000)
+    yield Row("drain, 10 KB payloads", "jobs/s", race(bench, "drain", store, run, repeat=1))
 
 
 @scenario(SHARED)
 def payload_1mb(bench: Bench, store: str) -> Iterator[Row]:
-    workload = bench.workload(payload_bytes=1_000_000)
-    yield Row("drain, 1 MB payloads", "jobs/s", race(bench, store, workload, 100, repeat=1))
+    """Every peer has a trial, since at this size the winner of the plain drain may be slow."""
+    run = _large_payloads(bench, store, size=1_000_000, most_jobs=300)
+    yield Row("drain, 1 MB payloads", "jobs/s", race(bench, "1 MB", store, run, repeat=1))
 
 
 @scenario()
@@ -81,6 +83,17 @@ def short_and_long(bench: Bench, store: str) -> Iterator[Row]:
     ideal = Figure.of([Sample(jobs / max(ends))], "no overhead, computed", "baseline")
     ours = bench.median(lambda: bench.drain(store, workload, jobs))
     yield Row("drain, jobs of 1 ms to 1 s", "jobs/s", [ours, ideal])
+
+
+def _large_payloads(bench: Bench, store: str, size: int, most_jobs: int) -> Run:
+    """So few jobs fit in a short run that a peer's prefetch can hold most of them."""
+    workload = bench.workload(payload_bytes=size)
+
+    def run(contestant: Contestant, workers: int) -> Sample:
+        jobs = bench.sized(min(contestant.jobs[store], most_jobs))
+        return bench.drain_with_first_fetch(store, workload, jobs, contestant, workers)
+
+    return run
 
 
 def _beside_plain(bench: Bench, store: str, title: str, jobs: int = JOBS, **traits: Any) -> Row:
