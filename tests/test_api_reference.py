@@ -16,7 +16,7 @@ from oxcart.engine.definition import TaskOptions
 from oxcart.engine.prepared import JobOptions
 from oxcart.engine.presence import RunnerInfo
 from oxcart.engine.stats import BreakerStats, GroupStats, WorkerStats
-from oxcart.webhooks.directory import Directory
+from oxcart.webhooks.endpoint_set import EndpointSet
 from oxcart.worker.options import WorkerArguments
 
 ROOT = Path(__file__).parent.parent
@@ -34,7 +34,7 @@ EXPORTS = {
 
 UNEXPORTED = {
     "oxcart": [BreakerStats, GroupStats, Pause, RunnerInfo, WorkerStats],
-    "oxcart.webhooks": [Directory],
+    "oxcart.webhooks": [EndpointSet],
 }
 """Classes that users hold but never import."""
 
@@ -43,7 +43,7 @@ PLUMBING = {
     "Context": "abort abort_reason deadline follow_ups in_handler last_progress on_abort started "
     "terms",
     "Cron": "tick_after",
-    "Directory": "matching",
+    "EndpointSet": "matching",
     "Endpoint": "events_in from_record redact request_headers to_record",
     "HmacSignature": "digest mac read write",
     "Limit": "gate",

@@ -62,7 +62,7 @@ def test_a_brokers_jobs_stay_away_from_it(app):
 
 
 @pytest.mark.filterwarnings("error")
-def test_webhooks_are_signed_sent_and_retried(app):
+def test_webhooks_are_signed_sent_and_retried_if_the_test_asks(app):
     statuses, received = [503, 200], []
 
     class Receiver(BaseHTTPRequestHandler):
@@ -77,6 +77,7 @@ def test_webhooks_are_signed_sent_and_retried(app):
         url = f"http://127.0.0.1:{server.server_port}/"
         hook = app.webhook("hook", endpoints=[Endpoint(url, secret=SECRET, allow_private=True)])
         with Harness(app) as jobs:
+            jobs.webhooks.respond = None
             hook.fire("order.paid", {"id": 7})
             jobs.advance(5)
             assert jobs.assert_enqueued(hook, event="order.paid").state == "completed"

@@ -10,8 +10,8 @@ import pytest
 
 from oxcart import App, Retry, StoreUnavailable
 from oxcart.webhooks import Endpoint, delivery_of, transport, verify
-from oxcart.webhooks.catalog import Catalog
-from oxcart.webhooks.statuses import retry_after
+from oxcart.webhooks.handler import retry_after
+from oxcart.webhooks.records import EndpointRecords
 from tests.support import eventually
 from tests.webhooks.receiver import SECRET, answers, hangs
 
@@ -167,7 +167,7 @@ def test_a_store_fault_costs_no_attempt(app, receiver, declare, monkeypatch):
         monkeypatch.undo()
         raise StoreUnavailable("away")
 
-    monkeypatch.setattr(Catalog, "read", away)
+    monkeypatch.setattr(EndpointRecords, "read", away)
     with app.worker():
         job.result(timeout=30)
     assert [attempt.outcome for attempt in job.info().attempts] == ["snoozed", "completed"]

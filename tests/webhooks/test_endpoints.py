@@ -7,8 +7,8 @@ import pytest
 
 from oxcart import InvalidArguments, JobFailed, UsageError
 from oxcart.stores.urls import store_for
-from oxcart.webhooks import HmacSignature, catalog, new_secret, verify
-from oxcart.webhooks.directory import Directory
+from oxcart.webhooks import HmacSignature, new_secret, records, verify
+from oxcart.webhooks.endpoint_set import EndpointSet
 from tests.webhooks.receiver import SECRET
 
 
@@ -36,7 +36,7 @@ def test_add_list_and_remove(app, receiver, declare):
 
 def test_a_running_worker_follows_each_change(app, receiver, declare):
     hook, rotated = declare(), new_secret()
-    elsewhere = Directory(app.engine, "billing", [])
+    elsewhere = EndpointSet(app.engine, "billing", [])
     with app.worker():
         assert hook.fire("a") == []
         for secret in (SECRET, rotated):
@@ -54,10 +54,12 @@ def test_a_running_worker_follows_each_change(app, receiver, declare):
 
 
 def test_a_producer_reads_only_what_changed(app, receiver, declare, monkeypatch):
-    monkeypatch.setattr(catalog, "JOURNAL_LENGTH", 4)
-    producer, admin = declare().endpoints, Directory(app.engine, "billing", [])
-    full_reads, read_all = [], catalog.Catalog.read_all
-    monkeypatch.setattr(catalog.Catalog, "read_all", lambda c: full_reads.append(c) or read_all(c))
+    monkeypatch.setattr(records, "JOURNAL_LENGTH", 4)
+    producer, admin = declare().endpoints, EndpointSet(app.engine, "billing", [])
+    full_reads, read_all = [], records.EndpointRecords.read_all
+    monkeypatch.setattr(
+        records.EndpointRecords, "read_all", lambda c: full_reads.append(c) or read_all(c)
+    )
     admin.add(receiver.endpoint(id="a", events="x"))
     assert producer.matching("x") == ["a"]
     admin.add(receiver.endpoint(id="a", events="y"), replace=True)

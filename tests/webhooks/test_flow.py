@@ -1,12 +1,19 @@
 """Slots, breakers, pauses, dead letters and transactions, on every store."""
 
+import asyncio
+import threading
+import time
+from collections import Counter
+from contextlib import closing
+
 import pytest
 import sqlalchemy
 from sqlalchemy.orm import Session
 
-from oxcart import Breaker, InvalidArguments, JobFailed, Paused, Retry
-from oxcart.webhooks import delivery_of
+from oxcart import App, Breaker, InvalidArguments, JobFailed, Paused, Retry
+from oxcart.webhooks import delivery_of, lending
 from tests.support import eventually
+from tests.transactions.drivers import ASYNC
 from tests.webhooks.receiver import answers, hangs
 
 
@@ -62,9 +69,8 @@ def test_several_hanging_endpoints_leave_most_slots_to_one_that_answers(app, rec
 def test_an_endpoint_that_answers_gets_most_slots_but_never_all(
     app, receiver, declare, monkeypatch
 ):
-    monkeypatch.setattr("oxcart.webhooks.sharing.TRUSTED_FOR", 100)
-    routes = iter([answers(200)])
-    busy = receiver.endpoint("/busy", lambda request: next(routes, hangs)(request), events="b")
+    monkeypatch.setattr(lending, "LEND_FOR", 100)
+    busy = receiver.endpoint("/busy", answers_once(), events="b")
     hook = declare(busy, receiver.endpoint("/fine", events="f"), timeout=100)
     backlog = fire_many(hook, "b", 70)
     with app.worker():
@@ -73,6 +79,71 @@ def test_an_endpoint_that_answers_gets_most_slots_but_never_all(
         assert len(receiver.at("/busy")) == 1 + 48
         receiver.released.set()
         finish(backlog)
+
+
+def answers_once():
+    routes = iter([answers(200)])
+    return lambda request: next(routes, hangs)(request)
+
+
+def running(app):
+    return Counter(job.args["endpoint"] for job in app.list_jobs("running", limit=100))
+
+
+def test_endpoints_that_fall_silent_in_a_backlog_give_back_what_they_were_lent(
+    app, receiver, declare, monkeypatch
+):
+    monkeypatch.setattr(lending, "LEND_FOR", 0.3)
+    monkeypatch.setattr(lending, "RECALL_AFTER", 0.3)
+    monkeypatch.setattr(lending, "SLOWDOWN", 0)
+    falls_silent = {id: threading.Event() for id in "abc"}
+
+    def route(request):
+        if falls_silent[request.path[1:]].is_set():
+            return hangs(request)
+        time.sleep(0.05)
+        request.reply(200)
+
+    endpoints = [receiver.endpoint(f"/{id}", route, events=id, id=id) for id in falls_silent]
+    hook = declare(*endpoints, concurrency=16, timeout=100, retry=None)
+    jobs = []
+    with app.worker():
+        for id, silence in falls_silent.items():
+            # Each gets three quarters of what is left by the base shares of those before it.
+            lent = {"a": 12, "b": 10, "c": 9}[id]
+
+            def has_its_share(id=id, lent=lent):
+                jobs.extend(fire_many(hook, id, 8))
+                return running(app)[id] >= lent
+
+            eventually(has_its_share, every=0.01)
+            silence.set()
+            jobs += fire_many(hook, id, 12)
+        eventually(lambda: running(app) == {"a": 2, "b": 2, "c": 2})
+        receiver.released.set()
+        assert set(finish(jobs)) == {200}
+    assert "stopped" in {attempt.outcome for job in jobs for attempt in job.info().attempts}
+
+
+@pytest.mark.parametrize("url", ["memory://"])
+@pytest.mark.parametrize("spared_for", ["being alone", "being slow", "max_recoveries"])
+def test_lent_slots_are_not_recalled_without_need(url, receiver, monkeypatch, spared_for):
+    monkeypatch.setattr(lending, "LEND_FOR", 100)
+    monkeypatch.setattr(lending, "RECALL_AFTER", 0)
+    monkeypatch.setattr(lending, "SLOWDOWN", 10**9 if spared_for == "being slow" else 0)
+    app = App("shop", url, max_recoveries=0 if spared_for == "max_recoveries" else 3)
+    silent = receiver.endpoint("/silent", answers_once(), events="s")
+    other = receiver.endpoint("/other", hangs, events="o")
+    hook = app.webhook("billing", endpoints=[silent, other], concurrency=16, timeout=100)
+    jobs = fire_many(hook, "s", 13)
+    with closing(app), app.worker():
+        eventually(lambda: len(receiver.requests) == 13)
+        jobs += fire_many(hook, "o", 1 if spared_for == "being alone" else 2)
+        monkeypatch.setattr(lending, "LEND_FOR", 0)
+        time.sleep(4 * lending.EVERY)
+        receiver.released.set()
+        finish(jobs)
+    assert len(receiver.requests) == len(jobs)
 
 
 def test_concurrency_caps_all_endpoints_together(app, receiver, declare):
@@ -163,3 +234,17 @@ def test_an_event_follows_its_transaction(app, url, receiver, declare):
     with app.worker():
         finish(jobs)
     assert [request.json["type"] for request in receiver.requests] == ["done"] * 2
+
+
+@pytest.mark.parametrize("url", ["memory://"])
+def test_an_async_event_follows_its_transaction(app, postgres_url, receiver, declare):
+    hook = declare(receiver.endpoint())
+    for event, commit in [("undone", False), ("done", True)]:
+
+        async def fire(session, event=event):
+            await hook.afire(event, connection=session)
+
+        asyncio.run(ASYNC["sa-async-session"](postgres_url, fire, commit))
+    with app.worker():
+        app.join(30)
+    assert [request.json["type"] for request in receiver.requests] == ["done"]

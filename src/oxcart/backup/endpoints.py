@@ -1,4 +1,4 @@
-"""Webhook endpoints in bulk, by way of the records that `oxcart.webhooks.catalog` describes."""
+"""Webhook endpoints in bulk, by way of the records that `oxcart.webhooks.records` describes."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from oxcart.backup.lines import Endpoint
 from oxcart.model import Change
 from oxcart.stores.contract import Store
-from oxcart.webhooks.catalog import RECORDS
+from oxcart.webhooks.records import RECORDS
 
 ENDPOINT = "/endpoint/"
 

@@ -18,10 +18,12 @@ from oxcart.engine.info import JobInfo, describe
 from oxcart.engine.resolver import catch_up
 from oxcart.errors import ConfigurationError, JobFailed, UsageError
 from oxcart.model import ENDED, JobFilter, State
+from oxcart.runner.loops import RunOnLoop
 from oxcart.testing.matching import Pattern, line, listing
-from oxcart.testing.runner import InlineRunner, RunOnLoop
+from oxcart.testing.runner import InlineRunner
 from oxcart.testing.store import StillStore
 from oxcart.testing.worker import SteppedWorker
+from oxcart.webhooks.recorder import WebhookRecorder
 
 ROUNDING = 1e-4
 """Sums of delays and sums of steps round differently. What is due this soon counts as due."""
@@ -35,7 +37,7 @@ class Harness:
 
     Jobs run only in `drain` and `advance`: one at a time, in this process. The store's clock stands
     at `now` until `advance` moves it. More than `max_attempts` at one instant are taken for a loop.
-    A `lifespan` takes the place of the app's own.
+    A `lifespan` takes the place of the app's own. `webhooks` records requests, and sends none.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Harness:
         if not isinstance(app, App):
             raise ConfigurationError(f"Harness takes an oxcart.App, not {app!r:.80}")
         self.app = app
+        self.webhooks = WebhookRecorder()
         self._engine = app.engine
         self._start = float(int(time.time())) if now is None else checks.instant("now", now)
         self._elapsed = 0.0
@@ -161,10 +164,11 @@ class Harness:
         engine.discovery.import_all()
         engine.registry.check_stages()
         stack.enter_context(_without_brokers(engine))
+        stack.enter_context(self.webhooks.recording(engine))
         self._worker = stack.enter_context(contextlib.closing(SteppedWorker(engine)))
         self._runner = InlineRunner(engine, self._worker.lease.worker_id, run_on_loop)
         self._store.on_controls = self._runner.obey_cancels
-        stack.enter_context(self._runner.alive(self._lifespan))
+        stack.enter_context(self._runner.inside(self._lifespan))
         engine.wait_guards.append(self._refuse_to_wait)
         stack.callback(engine.wait_guards.remove, self._refuse_to_wait)
         self._stack, self._is_open = stack.pop_all(), True

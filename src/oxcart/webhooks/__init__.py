@@ -1,15 +1,15 @@
 """Signed events, sent over HTTP as ordinary jobs.
 
-`Webhook.fire` finds the endpoints that want an event (`directory`, `patterns`) and stores a job for
-each. The job's handler (`courier`) signs the event (`signing`) and posts it (`transport`), to
-public addresses only (`addresses`). What came of each attempt is in the job (`history`).
-No endpoint gets all of the slots (`shares`, `sharing`).
+`Webhook.fire` finds the endpoints that want an event (`endpoint_set`, `patterns`) and stores a job
+for each. The job's `handler` signs the event (`signing`) and posts it (`transport`), to public
+`addresses` only. What came of each attempt is in the job (`delivery`). No endpoint gets all of the
+`slots`, and only those that answer get many (`lending`). In tests a `recorder` takes the requests.
 
 Only declaring a webhook needs the `webhooks` extra. A receiver can `verify` without it.
 """
 
+from oxcart.webhooks.delivery import Delivery, DeliveryAttempt, delivery_of
 from oxcart.webhooks.endpoint import Endpoint
-from oxcart.webhooks.history import Delivery, DeliveryAttempt, delivery_of
 from oxcart.webhooks.signing import HmacSignature, InvalidSignature, new_secret, verify
 from oxcart.webhooks.webhook import Webhook, WebhookOptions
 

@@ -10,13 +10,13 @@ import msgspec
 
 from oxcart import checks
 from oxcart.errors import ConfigurationError
+from oxcart.masking import MASK
 from oxcart.policy.limits import MAX_KEY
 from oxcart.webhooks.headers import checked_headers
 from oxcart.webhooks.patterns import MANY, checked_patterns
 from oxcart.webhooks.signing import HmacSignature, Signer
 from oxcart.webhooks.urls import Target, checked_url
 
-MASK = "***"
 SHORTEST_SECRET = 4
 SHORTEST_PATH_TOKEN = 12
 """Masking anything shorter would garble ordinary words."""
@@ -119,7 +119,7 @@ class Endpoint:
     @cached_property
     def _sensitive(self) -> list[str]:
         """Longest first, so that one inside another leaves nothing of the longer showing."""
-        path, _, query = self.target.resource.partition("?")
+        path, _, query = self.target.url.removeprefix(self.target.origin).partition("?")
         in_url = [part for part in path.split("/") if len(part) >= SHORTEST_PATH_TOKEN]
         in_url += [pair.split("=", 1)[-1] for pair in query.split("&")]
         found = {
@@ -141,5 +141,5 @@ def checked_id(id: str) -> str:
 
 
 def _default_id(target: Target) -> str:
-    digest = hashlib.blake2b((target.origin + target.resource).encode(), digest_size=6)
+    digest = hashlib.blake2b(target.url.encode(), digest_size=6)
     return f"{target.host[:80]}-{digest.hexdigest()}"

@@ -52,8 +52,7 @@ class StandardSignature:
         return base64.b64encode(mac.digest()).decode()
 
     def write(self, timestamp: str, digests: Iterable[str]) -> dict[str, str]:
-        signatures = " ".join(f"v1,{digest}" for digest in digests)
-        return {"webhook-timestamp": timestamp, self.header: signatures}
+        return {"webhook-timestamp": timestamp, self.header: "v1," + " v1,".join(digests)}
 
     def read(self, headers: Mapping[str, str]) -> tuple[str, str, list[str]]:
         """The id, the timestamp and the digests that a request claims."""
@@ -83,7 +82,7 @@ class HmacSignature:
         return mac.hexdigest()
 
     def write(self, timestamp: str, digests: Iterable[str]) -> dict[str, str]:
-        return {self.header: ",".join([f"t={timestamp}", *(f"v1={d}" for d in digests)])}
+        return {self.header: ",v1=".join([f"t={timestamp}", *digests])}
 
     def read(self, headers: Mapping[str, str]) -> tuple[str, str, list[str]]:
         fields = [field.strip() for field in _required(headers, self.header).split(",")]

@@ -8,13 +8,14 @@ import socket
 from functools import lru_cache
 from ssl import SSLContext
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from oxcart.webhooks.addresses import is_public
+from oxcart.webhooks.delivery import NoResponse, Response
 from oxcart.webhooks.endpoint import Endpoint
 
 MAX_BODY = 16 * 1024
@@ -34,19 +35,6 @@ _HEADERS = {
 }
 
 
-class Response(NamedTuple):
-    status: int
-    retry_after: str
-    body: bytes
-    """No more than its start."""
-
-
-class NoResponse(NamedTuple):
-    reason: str
-    """In our own words, as aiohttp's may quote the URL."""
-    is_final: bool = False
-
-
 class _NotPublic(OSError):
     pass
 
@@ -64,12 +52,13 @@ class Transport:
         self._kept: set[str] = set()
         self._kept_until = 0.0
 
-    async def post(self, endpoint: Endpoint, id: str, body: bytes) -> Response | NoResponse:
+    async def post(
+        self, endpoint: Endpoint, headers: dict[str, str], body: bytes
+    ) -> Response | NoResponse:
         session = self._unguarded if endpoint.allow_private else self._guarded
-        target, headers = endpoint.target, endpoint.request_headers(id, body)
-        url = _parsed(target.origin + target.resource)
-        if not self._keeps_alive(target.origin):
-            headers["connection"] = "close"
+        url = _parsed(endpoint.target.url)
+        if not self._keeps_alive(endpoint.target.origin):
+            headers = headers | {"connection": "close"}
         try:
             response = await session.post(url, data=body, headers=headers, allow_redirects=False)
         except TimeoutError:
@@ -77,7 +66,9 @@ class Transport:
         except (aiohttp.ClientError, OSError) as error:
             return _explain(error)
         try:
-            start = await _start_of(response.content)
+            content = response.content
+            is_whole = content.is_eof() and not content.exception()
+            start = content.read_nowait(MAX_BODY) if is_whole else await _start_of(content)
         finally:
             response.release()
         return Response(response.status, response.headers.get("retry-after", ""), start)
@@ -135,8 +126,6 @@ async def _start_of(content: aiohttp.StreamReader) -> bytes:
     body = b""
     # A parser's error, which a broken body raises here, is not among aiohttp's client errors.
     with contextlib.suppress(aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
-        if content.is_eof():
-            return content.read_nowait(MAX_BODY)
         async with asyncio.timeout(BODY_WAIT):
             while len(body) < MAX_BODY and (chunk := await content.read(MAX_BODY - len(body))):
                 body += chunk

@@ -19,8 +19,8 @@ class Target(NamedTuple):
     host: str
     origin: str
     """The scheme, host and port: all of a URL that is safe to show."""
-    resource: str
-    """The path and query, percent-encoded."""
+    url: str
+    """The origin, path and query, percent-encoded."""
     password: str
     basic_auth: str
     """The user and password as an Authorization header, if there are any."""
@@ -50,12 +50,13 @@ def _parse(url: str) -> Target:
     if parts.port == 0:
         raise ConfigurationError("has port 0")
     host, port = _host(parts.hostname), f":{parts.port}" if parts.port else ""
+    origin = f"{parts.scheme}://{host}{port}"
     resource = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     user, password = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
     return Target(
         parts.hostname,
-        f"{parts.scheme}://{host}{port}",
-        quote(resource, safe=_LEFT_AS_TYPED),
+        origin,
+        origin + quote(resource, safe=_LEFT_AS_TYPED),
         password.decode(errors="replace"),
         "Basic " + base64.b64encode(user + b":" + password).decode() if user or password else "",
     )

@@ -27,23 +27,24 @@ from oxcart.policy.limits import Limit
 from oxcart.policy.retry import Retry
 from oxcart.submit import asubmit_many, submit_many
 from oxcart.task import Task
-from oxcart.webhooks.directory import Directory
 from oxcart.webhooks.endpoint import Endpoint
+from oxcart.webhooks.endpoint_set import EndpointSet
 from oxcart.webhooks.patterns import checked_event
-from oxcart.webhooks.shares import Share
+from oxcart.webhooks.slots import SlotLimit
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
     from aiohttp.abc import AbstractResolver
 
-    from oxcart.webhooks.courier import Courier
+    from oxcart.webhooks.handler import DeliveryHandler
     from oxcart.worker.chores.chore import Chore, WorkerView
 
 CONCURRENCY = 64
 TIMEOUT = 15
 RETRY = Retry(attempts=20, delay=5, max_delay=4 * 3600)
 """With its jitter, about 25 hours from first to last."""
+RETRY_STATUSES = (408, 409, 425, 429, *range(500, 600))
 BREAKER = Breaker(threshold=5, window=90, open_for=5, max_open=300)
 
 JOB_MARGIN = 30
@@ -74,7 +75,7 @@ class Webhook:
         self.queue = checks.name("A webhook's queue", WEBHOOK_QUEUE + self.name)
         if self.queue in engine.registry.tasks:
             raise ConfigurationError(f"Two webhooks are named {name!r}; give one another name")
-        self.endpoints = Directory(engine, self.name, options.get("endpoints", ()))
+        self.endpoints = EndpointSet(engine, self.name, options.get("endpoints", ()))
         self._engine = engine
         timeout = checks.seconds("timeout", options.get("timeout", TIMEOUT))
         concurrency = checks.whole("concurrency", options.get("concurrency", CONCURRENCY))
@@ -82,7 +83,7 @@ class Webhook:
         task: TaskOptions = {
             "name": self.queue,
             "queue": self.queue,
-            "limit": _share(options, concurrency),
+            "limit": _endpoint_limit(options, concurrency),
             "breaker": _per_endpoint(options.get("breaker", BREAKER)),
             "retry": options.get("retry", RETRY),
             "timeout": timeout + JOB_MARGIN,
@@ -91,10 +92,10 @@ class Webhook:
             "executor": "async",
             "expires": None,
         }
-        courier = _courier(self.endpoints, timeout, options)
-        self._task: Task[..., dict[str, Any]] = Task(engine, engine.define(courier.deliver, task))
+        handler = _handler(engine, self.endpoints, timeout, options)
+        self._task: Task[..., dict[str, Any]] = Task(engine, engine.define(handler.deliver, task))
         engine.registry.add_queue(self.queue, QueueOptions(Limit(concurrency), mode))
-        engine.extensions["webhooks"] = _make_sharing
+        engine.extensions["webhooks"] = _make_lending
 
     def __repr__(self) -> str:
         return f"<Webhook {self.name}>"
@@ -144,17 +145,17 @@ class Webhook:
         return self._task.using(id="msg_" + hashlib.blake2b(names, digest_size=16).hexdigest())
 
 
-def _share(options: WebhookOptions, concurrency: int) -> Limit:
+def _endpoint_limit(options: WebhookOptions, concurrency: int) -> Limit:
     if (fixed := options.get("endpoint_concurrency")) is None:
-        return Share(concurrency)
+        return SlotLimit(concurrency)
     return Limit(checks.whole("endpoint_concurrency", fixed, most=concurrency), key="endpoint")
 
 
-def _make_sharing(worker: WorkerView) -> Chore:
+def _make_lending(worker: WorkerView) -> Chore:
     # Producers are spared importing the worker.
-    from oxcart.webhooks.sharing import Sharing
+    from oxcart.webhooks.lending import Lending
 
-    return Sharing(worker)
+    return Lending(worker)
 
 
 def _per_endpoint(breaker: Breaker | None) -> Breaker | None:
@@ -163,20 +164,21 @@ def _per_endpoint(breaker: Breaker | None) -> Breaker | None:
     return own
 
 
-def _courier(directory: Directory, timeout: float, options: WebhookOptions) -> Courier:
+def _handler(
+    engine: Engine, endpoints: EndpointSet, timeout: float, options: WebhookOptions
+) -> DeliveryHandler:
     from ssl import SSLContext
 
     with needs_extra("webhooks"):
         from aiohttp.abc import AbstractResolver
 
-        from oxcart.webhooks.courier import Courier
-        from oxcart.webhooks.statuses import RETRIED
+        from oxcart.webhooks.handler import DeliveryHandler
         from oxcart.webhooks.transport import Transport
 
     ssl = checks.instance("ssl", options.get("ssl"), SSLContext)
     resolver = checks.instance("resolver", options.get("resolver"), AbstractResolver)  # type: ignore[type-abstract]
-    statuses = options.get("retry_statuses", RETRIED)
+    statuses = options.get("retry_statuses", RETRY_STATUSES)
     if not isinstance(statuses, Iterable):
         raise ConfigurationError(f"retry_statuses must be a list of statuses, not {statuses!r}")
     retried = {checks.whole("Each of retry_statuses", status, 300, 599) for status in statuses}
-    return Courier(directory, retried, lambda: Transport(timeout, ssl, resolver))
+    return DeliveryHandler(engine, endpoints, retried, lambda: Transport(timeout, ssl, resolver))

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     id: str
 
 
-class Catalog:
+class EndpointRecords:
     def __init__(self, engine: Engine, webhook: str) -> None:
         self._engine = engine
         # The length keeps the records of "a" apart from those of "a/endpoint".

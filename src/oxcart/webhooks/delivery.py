@@ -6,7 +6,7 @@ wherever jobs are shown and that `delivery_of` can take apart again.
 
 import re
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,6 +14,19 @@ from oxcart.engine.controls import WEBHOOK_QUEUE
 from oxcart.engine.info import Attempt, JobInfo
 from oxcart.errors import Fail, RetryAfter
 from oxcart.model import State
+
+
+class Response(Struct, gc=False):
+    status: int
+    retry_after: str = ""
+    body: bytes = b""
+    """No more than its start."""
+
+
+class NoResponse(Struct):
+    reason: str
+    """In our own words, as aiohttp's may quote the URL."""
+    is_final: bool = False
 
 
 class DeliveryFailed(RetryAfter):
@@ -24,24 +37,16 @@ class DeliveryRefused(Fail):
     """Trying again would end the same way."""
 
 
-_ANSWER = re.compile(
+_HTTP_ERROR = re.compile(
     rf"(?:{DeliveryFailed.__name__}|{DeliveryRefused.__name__}): "
     r"HTTP (\d+) in (\d+\.\d+) s(?:: (.*))?",
     re.DOTALL,
 )
 
 
-class Answer(NamedTuple):
-    status: int
-    duration: float
-    response: str
-
-    def as_result(self) -> dict[str, Any]:
-        return {"status": self.status, "duration": self.duration, "response": self.response}
-
-    def as_error(self) -> str:
-        summary = f"HTTP {self.status} in {self.duration:.4f} s"
-        return f"{summary}: {self.response}" if self.response else summary
+def error_for(status: int, duration: float, response: str) -> str:
+    summary = f"HTTP {status} in {duration:.4f} s"
+    return f"{summary}: {response}" if response else summary
 
 
 class DeliveryAttempt(Struct, frozen=True):
@@ -84,7 +89,7 @@ def _attempt(attempt: Attempt, result: Any) -> DeliveryAttempt:
     started_at, error = attempt.started_at, attempt.error
     if attempt.outcome == "completed" and result:
         return DeliveryAttempt(started_at, error=None, **result)
-    if answer := _ANSWER.fullmatch(error or ""):
+    if answer := _HTTP_ERROR.fullmatch(error or ""):
         return DeliveryAttempt(started_at, int(answer[1]), float(answer[2]), answer[3] or "", error)
     duration = (attempt.ended_at - started_at).total_seconds() if attempt.ended_at else None
     return DeliveryAttempt(started_at, None, duration, "", error)

@@ -11,16 +11,16 @@ from oxcart.engine.controls import until_no_conflict
 from oxcart.engine.core import Engine
 from oxcart.errors import ConfigurationError, UsageError
 from oxcart.stores.contract import Store
-from oxcart.webhooks.catalog import Catalog
 from oxcart.webhooks.endpoint import Endpoint, checked_id
 from oxcart.webhooks.patterns import Trie
+from oxcart.webhooks.records import EndpointRecords
 
 PARSED_ENDPOINTS = 4096
 
-_MIRRORS: "weakref.WeakSet[_Mirror]" = weakref.WeakSet()
+_CACHES: "weakref.WeakSet[_PatternCache]" = weakref.WeakSet()
 
 
-class Directory:
+class EndpointSet:
     """`webhook.endpoints`. A change holds for every event fired, and attempt begun, after it."""
 
     def __init__(self, engine: Engine, webhook: str, declared: Iterable[Endpoint]) -> None:
@@ -29,15 +29,15 @@ class Directory:
         for endpoint in self.declared.values():
             for pattern in endpoint.events:
                 self._patterns.add(pattern, endpoint.id)
-        self._catalog = Catalog(engine, webhook)
-        self._mirror = _Mirror(engine, self._catalog)
+        self._records = EndpointRecords(engine, webhook)
+        self._cache = _PatternCache(engine, self._records)
         self._parse = lru_cache(PARSED_ENDPOINTS)(Endpoint.from_record)
         self._reads: Merger[str, Endpoint | None] = Merger(self._read)
 
     def add(self, endpoint: Endpoint, *, replace: bool = False) -> Endpoint:
         """Store an endpoint. One that has the same id but differs gives way only to `replace`."""
         id = self._stored_id(_checked(endpoint))
-        old = until_no_conflict(self._catalog.write, id, endpoint, overwrite=replace)
+        old = until_no_conflict(self._records.write, id, endpoint, overwrite=replace)
         if not replace and old not in (None, endpoint.to_record()):
             raise UsageError(
                 f"Endpoint {id!r} exists with other settings. Pass replace=True to change it, or "
@@ -48,7 +48,7 @@ class Directory:
     def remove(self, endpoint: Endpoint | str) -> bool:
         """Delete an endpoint, and say whether it existed. Its pending deliveries fail."""
         id = self._stored_id(endpoint)
-        return until_no_conflict(self._catalog.write, id, None, overwrite=True) is not None
+        return until_no_conflict(self._records.write, id, None, overwrite=True) is not None
 
     def get(self, id: str) -> Endpoint | None:
         return self.declared.get(checked_id(id)) or self._read([id])[0]
@@ -59,12 +59,12 @@ class Directory:
 
     def matching(self, event: str) -> list[str]:
         """The ids of the endpoints that want an event, in the order of `list`."""
-        stored = self._mirror.match(event).difference(self.declared)
+        stored = self._cache.match(event).difference(self.declared)
         return sorted(self._patterns.match(event)) + sorted(stored)
 
     def _read(self, ids: Sequence[str]) -> list[Endpoint | None]:
-        records = self._catalog.read(set(ids))
-        return [self._parse(records[id]) if id in records else None for id in ids]
+        stored = self._records.read(set(ids))
+        return [self._parse(stored[id]) if id in stored else None for id in ids]
 
     def _stored_id(self, endpoint: Endpoint | str) -> str:
         id = endpoint.id if isinstance(endpoint, Endpoint) else checked_id(endpoint)
@@ -75,7 +75,7 @@ class Directory:
     # Last, since from here on its name hides the built-in one.
     def list(self) -> list[Endpoint]:
         """The declared endpoints and then the stored ones, each by id."""
-        stored = self._catalog.read_all()
+        stored = self._records.read_all()
         return [self.declared[id] for id in sorted(self.declared)] + [
             Endpoint.from_record(stored[id]) for id in sorted(stored) if id not in self.declared
         ]
@@ -85,21 +85,21 @@ class Directory:
     alist = twin(list)
 
 
-class _Mirror:
+class _PatternCache:
     """The patterns of the stored endpoints, brought up to date before each match."""
 
-    def __init__(self, engine: Engine, catalog: Catalog) -> None:
+    def __init__(self, engine: Engine, records: EndpointRecords) -> None:
         self._engine = engine
-        self._catalog = catalog
+        self._records = records
         self._lock = threading.Lock()
         self._store: Store | None = None
         self._head = ""
         self._events: dict[str, tuple[str, ...]] = {}
         self._patterns = Trie()
-        _MIRRORS.add(self)
+        _CACHES.add(self)
 
     def match(self, event: str) -> set[str]:
-        head = self._catalog.head()
+        head = self._records.head()
         with self._lock:
             if head != self._head or self._store is not self._engine.backend:
                 self._catch_up()
@@ -111,16 +111,16 @@ class _Mirror:
 
     def _catch_up(self) -> None:
         # The head is read first, so a change that overtakes these reads is fetched again.
-        store, head = self._engine.backend, self._catalog.head()
-        changed = self._catalog.changed_since(self._head) if store is self._store else None
-        records = self._catalog.read_all() if changed is None else self._catalog.read(changed)
+        store, head = self._engine.backend, self._records.head()
+        changed = self._records.changed_since(self._head) if store is self._store else None
+        stored = self._records.read_all() if changed is None else self._records.read(changed)
         self._store = None  # Should this be cut short, the next match starts afresh.
         if changed is None:
             self._events, self._patterns = {}, Trie()
         for id in changed or ():
             for pattern in self._events.pop(id, ()):
                 self._patterns.remove(pattern, id)
-        for id, record in records.items():
+        for id, record in stored.items():
             self._events[id] = Endpoint.events_in(record)
             for pattern in self._events[id]:
                 self._patterns.add(pattern, id)
@@ -150,8 +150,8 @@ def _checked(endpoint: Endpoint) -> Endpoint:
 
 
 def _forget_threads() -> None:
-    for mirror in _MIRRORS:
-        mirror.after_fork()
+    for cache in _CACHES:
+        cache.after_fork()
 
 
 posix.after_fork(_forget_threads)

@@ -2,12 +2,12 @@
 
 import pytest
 
-from oxcart.webhooks.shares import Share
+from oxcart.webhooks.slots import SlotLimit
 
 
 @pytest.mark.parametrize(("total", "least"), [(1, 1), (2, 1), (3, 2), (10, 2), (64, 4), (320, 20)])
 def test_an_endpoint_starts_with_a_few_slots(total, least):
-    assert Share(total).concurrency == least
+    assert SlotLimit(total).concurrency == least
 
 
 @pytest.mark.parametrize(
@@ -23,4 +23,17 @@ def test_an_endpoint_starts_with_a_few_slots(total, least):
     ],
 )
 def test_only_busy_endpoints_that_answer_get_more_and_some_slots_stay_free(running, caps):
-    assert Share(64).caps(running, answering={"a", "b"}) == caps
+    assert SlotLimit(64).caps(running, answering={"a", "b"}) == caps
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        ({}, False),
+        ({"b": 3, "c": 3}, False),
+        ({"b": 4}, True),
+        (dict.fromkeys("bcdefghi", 2), True),
+    ],
+)
+def test_lent_slots_are_in_the_way_only_when_another_endpoint_may_be_waiting(others, expected):
+    assert SlotLimit(64).is_in_the_way({"a": 48, **others}, "a") is expected

@@ -1,0 +1,107 @@
+"""The handler of a delivery's job: one attempt, and what the engine should make of it."""
+
+import json
+import time
+from collections.abc import Callable, Container
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from oxcart.engine.core import Engine
+from oxcart.errors import Snooze, StoreUnavailable
+from oxcart.jobcontext import Host, context
+from oxcart.logs import harmless
+from oxcart.webhooks.delivery import (
+    DeliveryFailed,
+    DeliveryRefused,
+    NoResponse,
+    Response,
+    error_for,
+)
+from oxcart.webhooks.endpoint import Endpoint
+from oxcart.webhooks.endpoint_set import EndpointSet
+from oxcart.webhooks.recorder import RECORDERS
+from oxcart.webhooks.transport import Transport
+
+KEPT_RESPONSE = 500
+MAX_RETRY_AFTER = 3600.0
+STORE_WAIT = 1.0
+DEPLOY_TIME = timedelta(minutes=15)
+"""For this long, a worker that lacks a declared endpoint may just be older than its producer."""
+
+
+class DeliveryHandler:
+    def __init__(
+        self,
+        engine: Engine,
+        endpoints: EndpointSet,
+        retried: Container[int],
+        make_transport: Callable[[], Transport],
+    ) -> None:
+        self._engine = engine
+        self._endpoints = endpoints
+        self._retried = retried
+        self._make_transport = make_transport
+        self._transports: dict[Host, Transport] = {}
+
+    async def deliver(self, endpoint: str, event: str, body: str, declared: bool) -> dict[str, Any]:
+        found = self._endpoints.declared.get(endpoint) or await self._load(endpoint, body, declared)
+        job, payload, began = context(), body.encode(), time.monotonic()
+        headers, recorder = found.request_headers(job.id, payload), RECORDERS.get(self._engine)
+        if not (response := recorder and recorder.record(job.task, found, headers, payload)):
+            transport = self._transports.get(job.host) or self._open_transport(job.host)
+            response = await transport.post(found, headers, payload)
+        return self._result(found, response, round(time.monotonic() - began, 4))
+
+    async def _load(self, id: str, body: str, was_declared: bool) -> Endpoint:
+        try:
+            if stored := await self._endpoints.aget(id):
+                return stored
+        except StoreUnavailable:
+            # That is no fault of the endpoint's, so it costs no attempt and opens no breaker.
+            raise Snooze(STORE_WAIT) from None
+        if not was_declared:
+            raise DeliveryRefused(f"Endpoint {id!r} was removed. To send this, add it and replay")
+        problem = f"This worker's code does not declare endpoint {id!r}"
+        if datetime.now(UTC) - datetime.fromisoformat(json.loads(body)["timestamp"]) < DEPLOY_TIME:
+            raise DeliveryFailed(problem, 0)
+        raise DeliveryRefused(f"{problem}. To send this, declare it and replay")
+
+    def _open_transport(self, runner: Host) -> Transport:
+        transport = self._transports[runner] = self._make_transport()
+        runner.closers.append(lambda: self._transports.pop(runner).close())
+        return transport
+
+    def _result(
+        self, endpoint: Endpoint, response: Response | NoResponse, duration: float
+    ) -> dict[str, Any]:
+        """The job's result for a success. Anything else is raised."""
+        if isinstance(response, NoResponse):
+            problem = f"No answer from {endpoint.target.origin}: {response.reason}"
+            raise DeliveryRefused(problem) if response.is_final else DeliveryFailed(problem, 0)
+        status, excerpt = response.status, _excerpt(endpoint, response.body)
+        if 200 <= status < 300:
+            return {"status": status, "duration": duration, "response": excerpt}
+        problem = error_for(status, duration, excerpt)
+        if status in self._retried:
+            raise DeliveryFailed(problem, retry_after(response.retry_after, time.time()))
+        raise DeliveryRefused(problem)
+
+
+def retry_after(header: str, now: float) -> float:
+    """The seconds that a Retry-After header asks for, within bounds. Junk asks for none."""
+    header = header.strip()
+    if header.isascii() and header.isdigit():
+        return min(float(header), MAX_RETRY_AFTER)
+    try:
+        moment = parsedate_to_datetime(header)
+        wait = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now
+    except (ValueError, OverflowError):
+        return 0.0
+    return min(max(wait, 0.0), MAX_RETRY_AFTER)
+
+
+def _excerpt(endpoint: Endpoint, body: bytes) -> str:
+    # Redacting comes first, or the cut could leave half of a secret that no longer matches.
+    text = endpoint.redact(body.decode(errors="replace"))[:KEPT_RESPONSE]
+    return text if text.isprintable() else harmless(text.replace("\r\n", "\n"))[:KEPT_RESPONSE]
