@@ -12,7 +12,6 @@ from collections.abc import Callable
 from contextvars import ContextVar, Token
 from pathlib import Path
 from time import monotonic
-from types import TracebackType
 from typing import Self
 
 import msgspec
@@ -48,9 +47,9 @@ class Lock:
         self.name = checks.name("A lock's name", name)
         self._timeout = checks.optional_seconds("timeout", timeout, allow_zero=True)
         self._engine = engine
-        # Threads and tasks may share one `Lock`, and a block must release only its own ticket.
-        self._own: ContextVar[_Ticket] = ContextVar("ticket")
-        self._latest: _Ticket | None = None
+        # Threads and tasks may share one `Lock`, and a block must release only its own acquisition.
+        self._own: ContextVar[_Acquisition] = ContextVar("acquisition")
+        self._latest: _Acquisition | None = None
 
     def __repr__(self) -> str:
         return f"<Lock {self.name}>"
@@ -58,31 +57,29 @@ class Lock:
     @property
     def token(self) -> int:
         """Greater than that of every earlier holder, so what is guarded can refuse a stale one."""
-        return self._ticket.token
+        return self._current.token
 
     @property
     def lost(self) -> bool:
         """Whether somebody else may hold the lock by now. Does no I/O."""
-        return self._ticket.is_lost
+        return self._current.is_lost
 
     def __enter__(self) -> Self:
         woken = threading.Event()
-        ticket = _Ticket(self._engine, self.name, self._timeout, woken.set)
+        acquisition = _Acquisition(self._engine, self.name, self._timeout, woken.set)
         try:
-            while not ticket.ask():
-                woken.wait(ticket.patience())
+            while not acquisition.ask():
+                woken.wait(acquisition.time_to_wait())
                 woken.clear()
         except BaseException:
-            ticket.leave()
+            acquisition.leave()
             raise
-        return self._keep(ticket)
+        return self._bind(acquisition)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        ticket = self._let_go()
-        ticket.leave()
-        self._check(ticket, error)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        acquisition = self._unbind()
+        acquisition.leave()
+        self._raise_if_lost(acquisition, error)
 
     async def __aenter__(self) -> Self:
         import asyncio
@@ -90,57 +87,55 @@ class Lock:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError):  # A late hint may find the loop closed.
                 loop.call_soon_threadsafe(woken.set)
 
-        ticket = _Ticket(self._engine, self.name, self._timeout, wake)
+        acquisition = _Acquisition(self._engine, self.name, self._timeout, wake)
         try:
-            while not await in_thread(ticket.ask):
-                poll = loop.call_later(ticket.patience(), woken.set)
+            while not await in_thread(acquisition.ask):
+                poll = loop.call_later(acquisition.time_to_wait(), woken.set)
                 await woken.wait()
                 poll.cancel()
                 woken.clear()
         except BaseException:
-            await ticket.aleave()
+            await acquisition.aleave()
             raise
-        return self._keep(ticket)
+        return self._bind(acquisition)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        ticket = self._let_go()
-        await ticket.aleave()
-        self._check(ticket, error)
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        acquisition = self._unbind()
+        await acquisition.aleave()
+        self._raise_if_lost(acquisition, error)
 
     @property
-    def _ticket(self) -> _Ticket:
-        if ticket := self._own.get(self._latest):
-            return ticket
+    def _current(self) -> _Acquisition:
+        if acquisition := self._own.get(self._latest):
+            return acquisition
         raise UsageError(f"Lock {self.name!r} is not held; use `with app.lock(...) as lock:`")
 
-    def _keep(self, ticket: _Ticket) -> Self:
-        self._latest, ticket.binding = ticket, self._own.set(ticket)
+    def _bind(self, acquisition: _Acquisition) -> Self:
+        self._latest, acquisition.binding = acquisition, self._own.set(acquisition)
         return self
 
-    def _let_go(self) -> _Ticket:
-        ticket = self._ticket
+    def _unbind(self) -> _Acquisition:
+        acquisition = self._current
         # A framework may leave the block in another context than it was entered in.
         with contextlib.suppress(ValueError):
-            self._own.reset(ticket.binding)
-        return ticket
+            self._own.reset(acquisition.binding)
+        return acquisition
 
-    def _check(self, ticket: _Ticket, error: BaseException | None) -> None:
-        if ticket.is_lost and error is None:
+    def _raise_if_lost(self, acquisition: _Acquisition, error: BaseException | None) -> None:
+        if acquisition.is_lost and error is None:
             raise LockLost(
                 f"Lock {self.name!r} was not renewed for {LEASE:g} s, so somebody else may have "
                 "held it during this block. Check what the block did, or guard it with lock.token"
             )
 
 
-class _Ticket:
+class _Acquisition:
     """One wait for a lock, and the holding that follows."""
 
-    binding: Token[_Ticket]
+    binding: Token[_Acquisition]
 
     def __init__(
         self, engine: Engine, name: str, timeout: float | None, wake: Callable[[], None]
@@ -180,7 +175,7 @@ class _Ticket:
                 self._wake()  # The release may have come before the listening began.
             return False
 
-    def patience(self) -> float:
+    def time_to_wait(self) -> float:
         """How long to wait before asking again."""
         if (left := self._give_up_at - monotonic()) <= 0:
             raise WaitTimeout(f"Lock {self._name!r} is still taken after {self._timeout:g} s")
@@ -204,6 +199,7 @@ class _Ticket:
     async def aleave(self) -> None:
         import asyncio
 
+        # Neither a second cancel nor the end of the loop may keep the lock from being released.
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.leave))
 
     def _asking(self, state: Turns, now: float) -> Turns:
@@ -248,15 +244,16 @@ def _try_update(
     if after != before:
         value = None if after == Turns() else msgspec.json.encode(after)
         change = Change(expect={key: version_of(records, key)}, records={key: value})
-        has_new_heir = not after.holder and after.line and after.line[:1] != _heir(before)
-        store.apply(announce(change) if has_new_heir else change)
+        must_wake = _whose_turn(after) not in (None, _whose_turn(before))
+        store.apply(announce(change) if must_wake else change)
         if after.holder != before.holder:
             _remove_life_lock(before)
     return before, after
 
 
-def _heir(state: Turns) -> tuple[str, ...]:
-    return () if state.holder else state.line[:1]
+def _whose_turn(state: Turns) -> str | None:
+    """The waiter that may take the lock now."""
+    return state.line[0] if state.line and not state.holder else None
 
 
 def _sweep_now_and_then(engine: Engine) -> None:
@@ -275,6 +272,7 @@ def _sweep_now_and_then(engine: Engine) -> None:
 
 
 def _remove_life_lock(state: Turns) -> None:
+    # The path comes from the store, so nothing but a lock's own file may be deleted by it.
     path = Path(state.life_lock)
     if path.match("oxcart-lock-*.lock") and posix.holders_are_dead(state.life_lock):
         with contextlib.suppress(OSError):

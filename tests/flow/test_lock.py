@@ -176,3 +176,26 @@ def test_misuse_is_refused():
         app.lock("stock", -1)
     with pytest.raises(UsageError, match="not held"):
         _ = app.lock("stock").token
+
+
+def test_renewal_keeps_others_out_for_longer_than_a_lease(app, monkeypatch):
+    monkeypatch.setattr(locking, "RENEW_EVERY", 0.02)
+    now = app.engine.store.now()
+    monkeypatch.setattr(app.engine.store, "now", lambda: now)
+    with app.lock("stock"):
+        for _ in range(3):
+            now += 0.75 * turns.LEASE
+            eventually(lambda now=now: state_of(app).until == now + turns.LEASE)
+            with pytest.raises(TimeoutError):
+                app.lock("stock", 0).__enter__()
+
+
+def test_each_namespace_has_locks_of_its_own(shared_url):
+    with (
+        contextlib.closing(App("shop", shared_url)) as shop,
+        contextlib.closing(App("shop", shared_url, environment="staging")) as staging,
+        shop.lock("stock"),
+        staging.lock("stock", 0),
+        pytest.raises(TimeoutError),
+    ):
+        shop.lock("stock", 0).__enter__()

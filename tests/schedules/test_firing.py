@@ -1,8 +1,10 @@
 """Overlap, missed ticks, deploys and pauses, on every store, across workers and restarts."""
 
+import asyncio
+
 import pytest
 
-from oxcart import Paused, State, events
+from oxcart import Paused, Retry, State, Task, context, events
 from oxcart.policy.ticks import MAX_MISSED, MAX_QUEUED
 from tests.schedules.stage import offset
 from tests.support import eventually
@@ -219,3 +221,47 @@ def test_a_paused_task_or_queue_does_not_break_its_schedule(stage, target, mode,
     stage.advance(10)
     stage.finish(len(kept) + 1)
     assert stage.started == [*kept, 40]
+
+
+@pytest.mark.parametrize("rule", [60, "* * * * *"])
+def test_the_decorators_give_a_task_whose_options_hold_for_each_tick(stage, rule):
+    app, attempts = stage.app(), []
+    schedule = app.every if rule == 60 else app.cron
+
+    @schedule(rule, name="tick", priority=3, retry=Retry(2, delay=0), timeout=0.05)
+    async def tick():
+        attempts.append((context().attempt, offset(context().scheduled_at)))
+        await asyncio.sleep(600)
+
+    assert isinstance(tick, Task)
+    stage.start(app)
+    stage.advance(60)
+    eventually(lambda: stage.advance(0.01) or stage.ticks(State.FAILED))
+    [job] = app.list_jobs()
+    assert (job.priority, [a.outcome for a in job.attempts]) == (3, ["timed_out"] * 2)
+    assert attempts == [(1, 60), (2, 60)]
+
+
+def test_a_decorators_rule_is_in_its_zone_and_else_in_utc(stage):
+    app = stage.app()
+    app.cron("0 13 * * *", name="utc")(stage.handler)
+    app.cron("0 18 * * *", name="kolkata", timezone="Asia/Kolkata")(stage.handler)
+    stage.start(app, only="schedules")
+    stage.advance(1800, times=3)
+    assert stage.ticks() == [1800, 3600]
+    assert [job.task for job in app.list_jobs()] == ["utc", "kolkata"]
+
+
+def test_by_default_one_missed_tick_is_made_up_and_overlapping_ones_are_skipped(stage):
+    stage.stop(stage.start(stage.declare(10)))
+    stage.advance(35)
+    stage.start(stage.declare(10), only="schedules")
+    stage.advance(10, times=3)
+    assert stage.ticks() == [30]
+
+
+def test_a_running_worker_that_falls_behind_skips_what_it_missed(stage):
+    stage.start(stage.declare(100, overlap="allow", missed="skip"), only="schedules")
+    stage.advance(105)
+    stage.advance(150)
+    assert stage.ticks() == [100]

@@ -7,7 +7,9 @@ import psycopg
 import pytest
 
 import oxcart
+from oxcart.engine.admission import CHUNK
 from oxcart.errors import JobFailed, JobNotFound, Paused
+from tests.support import eventually
 from tests.transactions.drivers import ASYNC
 
 
@@ -187,3 +189,27 @@ def test_a_child_follows_its_parents_twin(app, connection, total, parent_is_admi
     connection.commit()
     with app.worker():
         assert child.result(timeout=30) == 1
+
+
+@pytest.mark.parametrize(("end", "late"), [("commit", [-1]), ("rollback", [])])
+def test_a_transaction_that_others_have_overtaken_still_decides_its_job(
+    app, connection, rival, end, late
+):
+    app.echo.using(connection=connection).enqueue(-1)
+    with app.worker():
+        for value in range(5):
+            job = app.echo.using(connection=rival).enqueue(value)
+            rival.commit()
+            assert job.result(timeout=30) == value
+        getattr(connection, end)()
+        # Listing admits nothing, so this is the worker's doing.
+        eventually(lambda: len(app.list_jobs("completed")) == 5 + len(late))
+    assert app.stored() == [*late, *range(5)]
+
+
+def test_more_jobs_than_one_write_takes_are_still_all_or_nothing(app, connection):
+    for end, stored in [(connection.rollback, 0), (connection.commit, CHUNK + 1)]:
+        app.enqueue_many(map(app.echo.prepare, range(CHUNK + 1)), connection=connection)
+        assert app.stats().jobs["queued"] == 0
+        end()
+        assert app.stats().jobs["queued"] == stored

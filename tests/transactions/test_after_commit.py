@@ -1,7 +1,9 @@
 """Where the store is not the caller's database, jobs are stored just after the commit."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -10,6 +12,7 @@ from django.db import transaction
 from sqlalchemy import orm
 
 from oxcart.errors import StoreUnavailable, UsageError
+from oxcart.testing import Harness
 from tests.transactions.drivers import django_connection, enqueue_through, sa_engine, sa_url
 
 
@@ -164,3 +167,32 @@ def test_the_loop_runs_on_while_an_async_commit_stores(app, postgres_url, monkey
         patch.setattr(app.engine.store, "apply", apply_once_the_loop_has_turned)
         enqueue_through("sa-async-session", postgres_url, app.echo, 1, before_end=note_loop)
     assert app.stored() == [1]
+
+
+@pytest.mark.parametrize("driver", ["sa-connection", "sa-session", "sa-async-session", "django"])
+def test_a_harness_follows_transactions_though_the_app_is_on_postgres(
+    make_app, postgres_url, driver
+):
+    app = make_app(postgres_url)
+    with Harness(app) as jobs:
+        enqueue_through(driver, postgres_url, app.echo, 1, commit=False)
+        enqueue_through(driver, postgres_url, app.echo, 2)
+        assert [job.result for job in jobs.drain()] == [2]
+        with pytest.raises(UsageError, match="only to a PostgreSQL store"):
+            enqueue_through("psycopg", postgres_url, app.echo, 3)
+    assert app.stored() == []
+
+
+def test_an_engine_in_autocommit_mode_stores_at_once(app, postgres_url):
+    database = sa_engine(sa_url(postgres_url, "psycopg"), isolation_level="AUTOCOMMIT")
+    with database.connect() as connection:
+        enqueue(app, connection, 1)
+    assert app.stored() == [1]
+
+
+def test_a_finished_connection_is_not_kept(app, database):
+    with database.begin() as connection:
+        enqueue(app, connection, 1)
+    connection = weakref.ref(connection)
+    gc.collect()
+    assert connection() is None

@@ -118,7 +118,7 @@ def test_endpoints_that_fall_silent_in_a_backlog_give_back_what_they_were_lent(
 
             eventually(has_its_share, every=0.01)
             silence.set()
-            jobs += fire_many(hook, id, 12)
+            jobs.extend(fire_many(hook, id, 12))
         eventually(lambda: running(app) == {"a": 2, "b": 2, "c": 2})
         receiver.released.set()
         assert set(finish(jobs)) == {200}

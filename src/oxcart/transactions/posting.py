@@ -1,4 +1,4 @@
-"""Jobs on their way to the inbox, by one of two roads: inside a transaction, or just after it."""
+"""Jobs on their way to the inbox, either inside a transaction or just after it."""
 
 import logging
 import sys
@@ -19,6 +19,8 @@ log = logging.getLogger("oxcart")
 
 
 class Posting:
+    """The jobs of one call, as the body of one inbox entry."""
+
     def __init__(self, engine: Engine, drafts: Sequence[Draft]) -> None:
         self.engine = engine
         self.store = engine.store

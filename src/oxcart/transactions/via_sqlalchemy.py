@@ -1,4 +1,9 @@
-"""SQLAlchemy connections and sessions, sync and async, on any driver."""
+"""SQLAlchemy connections and sessions, sync and async, on any driver.
+
+Storing after a commit takes three private methods of `Connection`, as no public hook will do: its
+`commit` event fires before the commit, which may yet fail, and a session's `after_commit` also
+fires for one that has only joined an outer transaction.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -67,10 +72,7 @@ def _store(connection: Connection, postings: list[Posting]) -> None:
 
 
 class _Outbox:
-    """The jobs that wait for a connection's transaction to commit.
-
-    It follows the connection, not the session, as a session's commit may be only a savepoint's.
-    """
+    """The jobs that wait for a connection's transaction to commit."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -81,7 +83,6 @@ class _Outbox:
             event.listen(connection, name, self._clear)
         event.listen(connection, "before_execute", self._note_savepoint)
         event.listen(connection, "rollback_savepoint", self._roll_back_to)
-        # The commit events fire before the commit, which may yet fail, and none fires after it.
         for name in ("_commit_impl", "_commit_twophase_impl"):
             setattr(connection, name, self._storing_after(getattr(connection, name)))
 
