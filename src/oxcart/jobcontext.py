@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from oxcart import checks, codec
 from oxcart.engine.bridge import in_thread, twin
+from oxcart.engine.prepared import Prepared, require_prepared
 from oxcart.errors import ConfigurationError, UsageError
 from oxcart.policy.ledger import NO_TERMS, Terms, read_ledger
 
 if TYPE_CHECKING:
+    from oxcart.engine.core import Engine
     from oxcart.engine.definition import Definition
     from oxcart.engine.info import JobInfo
-    from oxcart.engine.prepared import Prepared
     from oxcart.model import Claim
     from oxcart.policy.outcomes import AbortReason
 
@@ -33,9 +34,15 @@ class Host(Protocol):
     """What a context asks of the runner."""
 
     state: Any
+    is_real: bool
+    """False for a task that is called directly, unless a job has called it."""
     closers: list[Callable[[], Awaitable[object]]]
     """Awaited on the runner's loop when it stops: for what jobs open and then share."""
 
+    @property
+    def engine(self) -> Engine | None: ...
+
+    def would_end(self, context: Context, error: BaseException) -> bool: ...
     def progress(self, job_id: str, fraction: float, message: str) -> None: ...
     def parents(self, job_id: str) -> list[JobInfo]: ...
     def load_steps(self, job_id: str) -> dict[str, bytes]: ...
@@ -118,6 +125,10 @@ class Context:
             return False
         return True
 
+    def is_last_attempt(self, error: BaseException) -> bool:
+        """Whether the job would end for good, with no retry, if this attempt raised `error`."""
+        return self.host.would_end(self, error)
+
     def progress(self, fraction: float, message: str = "") -> None:
         """Report how far along the job is, from 0 to 1. It is cheap to call often."""
         if not hasattr(fraction, "__float__") or not 0 <= fraction <= 1:
@@ -135,12 +146,8 @@ class Context:
 
     def follow_up(self, prepared: Prepared[Any]) -> None:
         """Store a job together with this one's success. It is dropped if this attempt fails."""
-        from oxcart.engine.prepared import require_prepared
-
-        require_prepared("follow_up", prepared)
+        require_prepared("follow_up", prepared, self.host.engine)
         prepared.require_store()
-        if prepared.engine is not getattr(self.host, "engine", prepared.engine):
-            raise UsageError(f"{prepared!r} was prepared for another app")
         if prepared.plan.connection is not None:
             raise UsageError(
                 "A follow-up is stored with this job's success; it takes no connection"
@@ -217,10 +224,14 @@ class InertHost:
     """The host of a task that is called directly: nothing is stored."""
 
     state = None
+    engine = None
 
     def __init__(self) -> None:
         self.closers: list[Callable[[], Awaitable[object]]] = []
-        self.within_job = in_job()
+        self.is_real = in_job()
+
+    def would_end(self, context: Context, error: BaseException) -> bool:
+        return True
 
     def progress(self, job_id: str, fraction: float, message: str) -> None:
         pass
@@ -248,7 +259,7 @@ def context() -> Context:
 
 def in_job() -> bool:
     current = CURRENT.get(None)
-    return current is not None and getattr(current.host, "within_job", True)
+    return current is not None and current.host.is_real
 
 
 def refuse_in_job(call: str) -> None:

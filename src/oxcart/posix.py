@@ -7,7 +7,7 @@ import resource
 import signal
 import sys
 import termios
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 INTERRUPT = signal.SIGUSR1
@@ -44,6 +44,30 @@ def roomy_pipe() -> tuple[int, int]:
 
 def unread_bytes(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable, as after a rename."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def unbuffered_terminal(terminal: int) -> Iterator[None]:
+    """Keys can be read as they are pressed, and are not echoed."""
+    import tty
+
+    before = termios.tcgetattr(terminal)
+    tty.setcbreak(terminal)
+    try:
+        yield
+    finally:
+        # It may have hung up.
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(terminal, termios.TCSAFLUSH, before)
 
 
 class LifeLock:

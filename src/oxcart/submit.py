@@ -58,8 +58,7 @@ def connection_for(engine: Engine, jobs: Sequence[Prepared[Any]], connection: An
     """The one connection, if any, that jobs are to be stored with. Also checks the jobs."""
     for job in jobs:
         if type(job) is not Prepared or job.engine is not engine:
-            require_prepared("This call", job)
-            raise UsageError(f"{job!r} was prepared for another app")
+            require_prepared("This call", job, engine)
     own = {id(plan.connection): plan.connection for plan in {job.plan for job in jobs}}
     if connection is not None:
         own.pop(id(None), None)

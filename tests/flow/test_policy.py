@@ -5,7 +5,7 @@ import pytest
 from oxcart import App, Breaker, ConfigurationError, Limit
 from oxcart.policy import turns
 from oxcart.policy.breaker import Closed, Tripped, Verdict, judge
-from oxcart.policy.limits import MAX_KEY, lane_key
+from oxcart.policy.limits import MAX_KEY, lane_key, with_margin
 from oxcart.policy.turns import GRACE, LEASE, Turns
 
 
@@ -21,8 +21,8 @@ from oxcart.policy.turns import GRACE, LEASE, Turns
     ],
 )
 def test_rates_as_people_write_them(rate, starts, window):
-    gate = Limit(rate=rate).gate("g")
-    assert gate.rate == starts and window <= gate.window <= window * 1.03
+    gate = with_margin(Limit(rate=rate).gate("g"))
+    assert gate.rate == starts and window < gate.window <= window * 1.03
 
 
 @pytest.mark.parametrize(

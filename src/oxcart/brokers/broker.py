@@ -39,7 +39,6 @@ class Broker:
         ]
         for binding in self._bindings:
             binding.definition.outlet, binding.definition.queue = binding, binding.queue
-        engine.has_outlets = True
         engine.extensions[ROLE] = _make_source
         engine.registry.version += 1
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from oxcart.engine.controls import Pauses, until_no_conflict
 from oxcart.engine.definition import Outlet
 from oxcart.engine.linking import Linker, check_parents, parents_first, under_pauses
-from oxcart.engine.prepared import Draft, Prepared
+from oxcart.engine.prepared import Draft, Plan, Prepared
 from oxcart.engine.resolver import find, report_admitted
 from oxcart.errors import JobNotFound, Paused, StoreUnavailable, UsageError
 from oxcart.model import JobRow
@@ -27,11 +27,12 @@ Receipt = str | None
 
 def admit_prepared(engine: Engine, jobs: Sequence[Prepared[Any]]) -> list[Receipt]:
     """Store jobs, all or nothing up to `CHUNK`."""
-    if engine.has_outlets and (outlet := outlet_for(jobs)):
+    plans = {job.plan for job in jobs}
+    if outlet := _outlet_for(plans):
         return outlet.publish(jobs)
     try:
         now = engine.store.now()
-        if any(job.plan.ties for job in jobs):
+        if any(plan.ties for plan in plans):
             return _admit_tied(engine, [job.draft(now) for job in jobs])
         return _admit_plain(engine, [job.stamped(now) for job in jobs])
     except StoreUnavailable as error:
@@ -40,7 +41,8 @@ def admit_prepared(engine: Engine, jobs: Sequence[Prepared[Any]]) -> list[Receip
 
 
 def admit_one(engine: Engine, job: Prepared[Any]) -> Receipt:
-    if job.plan.ties or engine.has_outlets:
+    """The short way for one plain job, which most enqueues are."""
+    if job.plan.ties or job.plan.outlet:
         return admit_prepared(engine, [job])[0]
     try:
         return job.id if _insert(engine, [job.stamped(engine.store.now())]) else None
@@ -49,8 +51,8 @@ def admit_one(engine: Engine, job: Prepared[Any]) -> Receipt:
         raise
 
 
-def outlet_for(jobs: Sequence[Prepared[Any]]) -> Outlet | None:
-    outlets = {job.plan.definition.outlet if job.plan.definition else None for job in jobs}
+def _outlet_for(plans: Iterable[Plan]) -> Outlet | None:
+    outlets = {plan.outlet for plan in plans}
     if len(outlets) > 1:
         raise UsageError("Jobs for a broker cannot be stored in one step with any others")
     return outlets.pop() if outlets else None

@@ -90,8 +90,6 @@ class Engine:
         """Those that are declared in code, by name."""
         self.wait_guards: list[Callable[[str], None]] = []
         """Told the name of a call that is about to block. Each raises if it never could end."""
-        self.has_outlets = False
-        """Whether any task has an outlet. Apps with none are spared looking for one."""
         # A bad URL is refused at once. Most runners never need the store, nor its driver.
         is_runner = Engine.phase is not Phase.USUAL
         self._backend = store_for(store) if isinstance(store, str) and not is_runner else store

@@ -12,7 +12,7 @@ from msgspec import Struct
 from oxcart import codec
 from oxcart.engine.obstacles import Obstacles
 from oxcart.errors import InvalidArguments
-from oxcart.model import ENDED, JobRow, State
+from oxcart.model import ENDED, JobRow, Note, State
 from oxcart.policy.ledger import Ledger, Outcome, read_ledger, read_terms
 
 if TYPE_CHECKING:
@@ -65,6 +65,10 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     """Seconds that its latest attempt took, or has taken so far."""
     blocked_by: str | None
     """Why it is not running, in words."""
+
+
+def progress_note(job_id: str, fraction: float, message: str) -> Note:
+    return Note(job_id, PROGRESS, msgspec.json.encode(Progress(fraction, message)))
 
 
 def describe(engine: Engine, rows: Sequence[JobRow]) -> list[JobInfo]:

@@ -20,7 +20,7 @@ from oxcart.policy.retry import Retry, policy_of
 
 if TYPE_CHECKING:
     from oxcart.engine.core import Engine
-    from oxcart.engine.definition import Definition
+    from oxcart.engine.definition import Definition, Outlet
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -112,6 +112,10 @@ class Plan:
         self.ties = _ties(parents, unique) if parents or unique or self.expires else None
         self.is_timed = bool(self.delay or self.run_at or self.expires)
 
+    @property
+    def outlet(self) -> Outlet | None:
+        return self.definition.outlet if self.definition else None
+
 
 class Prepared(Generic[R_co]):
     """A checked job with its id, which is not stored yet."""
@@ -152,7 +156,7 @@ class Prepared(Generic[R_co]):
         return row
 
     def require_store(self) -> None:
-        if self.plan.definition and self.plan.definition.outlet:
+        if self.plan.outlet:
             raise UsageError(
                 f"{self.row.task} is bound to a broker, so its jobs cannot be part of a "
                 "transaction or a batch, nor be follow-ups"
@@ -163,9 +167,12 @@ class Prepared(Generic[R_co]):
         return Draft(self.stamped(now), self.plan.ties)
 
 
-def require_prepared(call: str, value: object) -> None:
+def require_prepared(call: str, value: object, engine: Engine | None) -> None:
+    """Refuse all but a prepared job, and one of another app if `engine` says which is meant."""
     if not isinstance(value, Prepared):
         raise ConfigurationError(f"{call} takes what task.prepare(...) returns, not {value!r:.80}")
+    if engine is not None and value.engine is not engine:
+        raise UsageError(f"{value!r} was prepared for another app")
 
 
 def unique_record(task: str, key: str) -> str:

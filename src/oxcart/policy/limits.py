@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from oxcart import checks, codec
 from oxcart.errors import ConfigurationError
@@ -57,12 +58,16 @@ class Limit:
         return f"Limit({', '.join(f'{option}={value!r}' for option, value in given.items())})"
 
     def gate(self, name: str, queue: str | None = None, tasks: Iterable[str] = ()) -> Gate:
-        # A job starts a moment after its claim. The margin keeps that jitter from showing as a
-        # burst to whoever is counting at the far end.
-        window = self.window + min(self.window * 0.03, 0.25)
         return Gate(
-            name, queue, tuple(tasks), bool(self.key), self.concurrency, self.starts, window
+            name, queue, tuple(tasks), bool(self.key), self.concurrency, self.starts, self.window
         )
+
+
+def with_margin(gate: Gate) -> Gate:
+    """A job starts a moment after its claim. A longer window keeps that jitter from showing as a
+    burst to whoever is counting at the far end.
+    """
+    return replace(gate, window=gate.window + min(gate.window * 0.03, 0.25))
 
 
 def _parse_rate(rate: str) -> tuple[int, float]:

@@ -26,11 +26,10 @@ from oxcart.errors import (
     WorkerError,
 )
 from oxcart.jobcontext import CURRENT, Context, storable
-from oxcart.model import Claim, Move, Note, State
+from oxcart.model import ENDED, Claim, Move, Note, State
 from oxcart.policy import outcomes
 from oxcart.policy.ledger import read_terms
-from oxcart.runner.channel import BlockingWriter
-from oxcart.runner.messages import Failed, Jobs, OverMemory, Progressed, Started
+from oxcart.runner.messages import Failed, OverMemory, Progressed, Report, Started, WorkerState
 
 MAX_ERROR = 2_000
 MAX_TRACEBACK = 12_000
@@ -47,11 +46,22 @@ _COMPLETED = State.COMPLETED
 class Attempts:
     """Runs jobs for one runner, and is the host of their contexts."""
 
-    def __init__(self, engine: Engine, reports: BlockingWriter, max_memory: int | None) -> None:
+    is_real = True
+
+    def __init__(
+        self,
+        engine: Engine,
+        report: Callable[[Report], None],
+        max_memory: int | None = None,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
         self.state: Any = None
         self.closers: list[Callable[[], Awaitable[object]]] = []
+        self.on_error: Callable[[BaseException], None] | None = None
+        """Is given what each failed attempt raised."""
         self.engine = engine
-        self.reports = reports
+        self.report = report
+        self._clock = clock
         self._tasks = engine.registry.tasks
         self._middleware = engine.middleware
         self._max_memory = max_memory
@@ -62,9 +72,8 @@ class Attempts:
         self._offset = 0.0
         self._report_starts = False
 
-    def follow(self, jobs: Jobs) -> None:
-        self._worker, self._offset = jobs.worker, jobs.clock_offset
-        self._report_starts = jobs.report_starts
+    def work_for(self, worker: WorkerState) -> None:
+        self._worker, self._offset, self._report_starts = worker
 
     def context_for(self, claim: Claim) -> Context:
         definition = self._tasks.get(claim.task) or self._find(claim.task)
@@ -79,10 +88,10 @@ class Attempts:
         timeout = (
             definition.timeout_for(context.terms) if context.claim.options else definition.timeout
         )
-        context.started = now = monotonic()
+        context.started = now = self._clock()
         context.deadline = deadline = now + timeout if timeout else math.inf
         if self._report_starts:
-            self.reports.send(Started(context.claim.id))
+            self.report(Started(context.claim.id))
         return deadline
 
     def run(self, context: Context) -> Move:
@@ -118,11 +127,14 @@ class Attempts:
         """Tell the supervisor if this process has passed the memory limit. Says whether it has."""
         if self._max_memory is None or posix.peak_memory() <= self._max_memory:
             return False
-        self.reports.send(OverMemory())
+        self.report(OverMemory())
         return True
 
+    def would_end(self, context: Context, error: BaseException) -> bool:
+        return self._move_after(context, error).state in ENDED
+
     def progress(self, job_id: str, fraction: float, message: str) -> None:
-        self.reports.send(Progressed(job_id, fraction, message))
+        self.report(Progressed(job_id, fraction, message))
 
     def parents(self, job_id: str) -> list[JobInfo]:
         store, parents = self.engine.store, []
@@ -173,7 +185,7 @@ class Attempts:
         claim, offset = context.claim, self._offset
         try:
             result = context.definition.signature.dump_result(value)
-            ended = monotonic() + offset
+            ended = self._clock() + offset
             move = Move(claim.seq, claim.id, _COMPLETED, context.started + offset, ended, result)
             if context.follow_ups:
                 move.follow_ups = posting([job.draft(ended) for job in context.follow_ups])
@@ -185,8 +197,16 @@ class Attempts:
         if self._is_fork:
             code = error.code if isinstance(error, SystemExit) else 1
             os._exit(code if isinstance(code, int) else int(code is not None))
+        if self.on_error:
+            self.on_error(error)
+        return self._move_after(context, error, retryable)
+
+    def _move_after(self, context: Context, error: BaseException, retryable: bool = True) -> Move:
         run = outcomes.Run(
-            context.claim, self._worker, context.started + self._offset, monotonic() + self._offset
+            context.claim,
+            self._worker,
+            context.started + self._offset,
+            self._clock() + self._offset,
         )
         retry, trace = context.definition.retry_for(context.terms), _traceback(error)
         if reason := context.abort_reason:

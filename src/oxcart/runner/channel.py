@@ -1,11 +1,10 @@
-"""The three things that join a supervisor to a runner: pipes, tickets and a deadlines."""
+"""What joins a supervisor to a runner: two pipes, tickets, and deadlines in shared memory."""
 
-import contextlib
 import math
 import mmap
 import os
 import threading
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -14,23 +13,50 @@ Message = TypeVar("Message")
 _HEADER = 4
 _READ = 256 * 1024
 
-_encode = msgspec.msgpack.Encoder().encode
+
+class Packing(Protocol):
+    """How messages become the bytes that go down a pipe."""
+
+    def pack(self, message: object, /) -> bytes: ...
+    def unpack(self, data: memoryview, /) -> Any: ...
 
 
-def frame(message: object) -> bytes:
-    body = _encode(message)
+class ByValue:
+    """For messages to another process. `kinds` are those that come back."""
+
+    def __init__(self, kinds: Any) -> None:
+        self.pack = msgspec.msgpack.Encoder().encode
+        self.unpack = msgspec.msgpack.Decoder(kinds).decode
+
+
+class ByReference:
+    """For both ends of pipes within one process, which need only say where a message is."""
+
+    def __init__(self) -> None:
+        self._on_the_way: dict[int, object] = {}
+
+    def pack(self, message: object) -> bytes:
+        self._on_the_way[id(message)] = message
+        return id(message).to_bytes(8)
+
+    def unpack(self, data: memoryview) -> Any:
+        return self._on_the_way.pop(int.from_bytes(data))
+
+
+def _frame(body: bytes) -> bytes:
     return len(body).to_bytes(_HEADER) + body
 
 
 class BlockingWriter:
     """Writes whole messages, waiting for room."""
 
-    def __init__(self, pipe: int) -> None:
+    def __init__(self, pipe: int, packing: Packing) -> None:
         self._pipe = pipe
+        self._pack = packing.pack
         self._lock = threading.Lock()
 
     def send(self, message: object) -> None:
-        data = frame(message)
+        data = _frame(self._pack(message))
         with self._lock:
             if self._pipe < 0:
                 return  # A thread has outlived its runner.
@@ -47,24 +73,25 @@ class BlockingWriter:
 class BufferedWriter:
     """Writes messages without ever waiting: what does not fit is kept for `flush`."""
 
-    def __init__(self, pipe: int) -> None:
+    def __init__(self, pipe: int, packing: Packing) -> None:
         os.set_blocking(pipe, False)
         self.pipe = pipe
         self.unsent = bytearray()
+        self._pack = packing.pack
         self._lock = threading.Lock()
         self._is_open = True
 
-    def send(self, *messages: object) -> None:
-        with self._lock:
-            for message in messages:
-                self.unsent += frame(message)
-        self.flush()
+    def send(self, message: object) -> None:
+        self.flush(_frame(self._pack(message)))
 
-    def flush(self) -> None:
-        with self._lock, contextlib.suppress(BlockingIOError):
+    def flush(self, more: bytes = b"") -> None:
+        with self._lock:
+            self.unsent += more
             try:
                 while self.unsent and self._is_open:
                     del self.unsent[: os.write(self.pipe, self.unsent)]
+            except BlockingIOError:
+                pass
             except BrokenPipeError:
                 self.unsent.clear()  # The runner's death shows on the other pipe.
 
@@ -75,9 +102,9 @@ class BufferedWriter:
 
 
 class Reader(Generic[Message]):
-    def __init__(self, pipe: int, kinds: Any) -> None:
+    def __init__(self, pipe: int, packing: Packing) -> None:
         self.pipe = pipe
-        self._decode = msgspec.msgpack.Decoder(kinds).decode
+        self._unpack = packing.unpack
         self._buffer = bytearray()
 
     def receive(self) -> list[Message] | None:
@@ -91,7 +118,7 @@ class Reader(Generic[Message]):
                 end = body + int.from_bytes(view[start:body])
                 if end > len(view):
                     break
-                messages.append(self._decode(view[body:end]))
+                messages.append(self._unpack(view[body:end]))
                 start = end
         del buffer[:start]
         return messages
@@ -111,10 +138,10 @@ def draw_tickets(pipe: int, most: int) -> int:
 
 
 class Deadlines:
-    """Shared memory on which a runner shows its deadlines, readable even when it is stuck.
+    """Shared memory in which a runner shows its deadlines, readable even when it is stuck.
 
-    It has two hands: the job that is executing now, and the waiting one that is due first. Each is
-    a deadline on the monotonic clock, then the job's `seq`.
+    It shows two jobs: the one that is executing now, and the waiting one that is due first. Each
+    has two cells: a deadline on the monotonic clock, then the job's `seq`.
     """
 
     EXECUTING, WAITING = 0, 2
@@ -127,7 +154,5 @@ class Deadlines:
         self.cells[self.EXECUTING] = self.cells[self.WAITING] = math.inf
 
     def first_due(self) -> tuple[float, int]:
-        deadline, seq = min(
-            tuple(self.cells[hand : hand + 2]) for hand in (self.EXECUTING, self.WAITING)
-        )
+        deadline, seq = min(tuple(self.cells[at : at + 2]) for at in (self.EXECUTING, self.WAITING))
         return deadline, int(seq)

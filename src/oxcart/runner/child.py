@@ -13,17 +13,18 @@ from oxcart.engine.core import ENGINES, Engine, Phase
 from oxcart.errors import WorkerError
 from oxcart.modules import import_file
 from oxcart.runner.attempts import NOT_IMPORTABLE, Attempts, report_of
-from oxcart.runner.channel import BlockingWriter
-from oxcart.runner.messages import Boot
+from oxcart.runner.channel import BlockingWriter, ByValue, Reader
+from oxcart.runner.messages import Boot, Order
 
 
 def run(lifeline: int) -> NoReturn:
     """Read how to start from the lifeline, which unlike a command line keeps a URL private."""
     with os.fdopen(lifeline, "rb") as pipe:
         boot = msgspec.json.decode(pipe.readline() or os._exit(1), type=Boot)
-    reports, status = BlockingWriter(boot.fds.reports), 0
+    packing = ByValue(Order)
+    reports, status = BlockingWriter(boot.fds.reports, packing), 0
     try:
-        _serve(boot, reports)
+        _serve(boot, Reader(boot.fds.orders, packing), reports)
     except BaseException as error:
         status = 1
         reports.send(report_of(error))
@@ -31,24 +32,24 @@ def run(lifeline: int) -> NoReturn:
         _exit(status)
 
 
-def _serve(boot: Boot, reports: BlockingWriter) -> None:
+def _serve(boot: Boot, orders: Reader[Order], reports: BlockingWriter) -> None:
     fds = boot.fds
-    for fd in (fds.orders, fds.reports, fds.deadlines, *fds.tickets.values()):
+    for fd in fds.all():
         os.set_inheritable(fd, False)
     # Jobs make many short-lived objects. This comes first, so that the app can choose otherwise.
     gc.set_threshold(10_000)
     engine = _find_engine(boot)
-    attempts = Attempts(engine, reports, boot.max_memory)
+    attempts = Attempts(engine, reports.send, boot.max_memory)
     # What the imports made lives for good, so the collector need not keep looking at it.
     gc.freeze()
     if "process" in fds.tickets:
         from oxcart.runner.solo import SoloRunner
 
-        SoloRunner(attempts, fds).serve()
+        SoloRunner(attempts, orders, fds).serve()
     else:
         from oxcart.runner import loops, shared
 
-        loops.run_on_own_loop(shared.serve(attempts, fds))
+        loops.run_on_own_loop(shared.serve(attempts, orders, fds))
     engine.close()
 
 

@@ -1,17 +1,20 @@
-"""Event loops for runners, and the app's lifespan on them."""
+"""Event loops for runners, and what every kind of runner does on one."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine
-from contextvars import Context
+import contextvars
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import uvloop
 
 from oxcart.errors import ConfigurationError
+from oxcart.jobcontext import Context
+from oxcart.model import Move
 from oxcart.runner.attempts import Attempts
 
 T = TypeVar("T")
+RunOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -20,21 +23,36 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def run_to_end(loop: asyncio.AbstractEventLoop, future: asyncio.Future[T]) -> T:
-    while not future.done():
+def run_to_end(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T]) -> T:
+    task = loop.create_task(main, context=contextvars.Context())
+    while not task.done():
         # A task that a handler started can throw these out through the loop. They are its own.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
-            loop.run_until_complete(asyncio.wait([future]))
-    return future.result()
+            loop.run_until_complete(asyncio.wait([task]))
+    return task.result()
 
 
 def run_on_own_loop(main: Coroutine[Any, Any, None]) -> None:
     with asyncio.Runner(loop_factory=new_loop) as runner:
-        run_to_end(runner.get_loop(), runner.get_loop().create_task(main, context=Context()))
+        run_to_end(runner.get_loop(), main)
+
+
+async def run_in_task(attempts: Attempts, context: Context, variables: contextvars.Context) -> Move:
+    """Make one attempt at an async job, in an asyncio task that an abort cancels."""
+    loop, moves = asyncio.get_running_loop(), list[Move]()
+
+    async def attempt() -> None:
+        context.on_abort(lambda: loop.call_soon_threadsafe(task.cancel))
+        await attempts.arun(context, moves.append)
+
+    task = loop.create_task(attempt(), context=variables)
+    await asyncio.wait([task])
+    return moves[0]
 
 
 @contextlib.asynccontextmanager
-async def lifespan(attempts: Attempts, manager: Any) -> AsyncIterator[None]:
+async def lifespan(attempts: Attempts, manager: Any) -> AsyncIterator[contextvars.Context]:
+    """Be inside the app's lifespan. Gives the variables that it set, with which each job begins."""
     async with contextlib.AsyncExitStack() as stack:
         if hasattr(manager, "__aenter__"):
             attempts.state = await stack.enter_async_context(manager)
@@ -43,7 +61,38 @@ async def lifespan(attempts: Attempts, manager: Any) -> AsyncIterator[None]:
         else:
             raise ConfigurationError(f"lifespan must give a context manager, not {manager!r}")
         try:
-            yield
+            yield contextvars.copy_context()
         finally:
             while attempts.closers:
                 await attempts.closers.pop()()
+
+
+@contextlib.contextmanager
+def held_lifespan(
+    attempts: Attempts, manager: Any, run_on_loop: RunOnLoop
+) -> Iterator[contextvars.Context]:
+    """`lifespan`, for a caller outside the loop. One task enters and leaves it, as anyio needs."""
+    is_over = asyncio.Event()
+
+    async def hold(entered: asyncio.Future[contextvars.Context]) -> None:
+        async with lifespan(attempts, manager) as variables:
+            entered.set_result(variables)
+            await is_over.wait()
+
+    async def enter() -> tuple[asyncio.Task[None], contextvars.Context]:
+        entered = asyncio.get_running_loop().create_future()
+        holding = asyncio.create_task(hold(entered), context=contextvars.Context())
+        await asyncio.wait([entered, holding], return_when=asyncio.FIRST_COMPLETED)
+        if holding.done():
+            holding.result()
+        return holding, entered.result()
+
+    async def leave() -> None:
+        is_over.set()
+        await holding
+
+    holding, variables = run_on_loop(enter())
+    try:
+        yield variables
+    finally:
+        run_on_loop(leave())

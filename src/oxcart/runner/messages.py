@@ -17,6 +17,9 @@ class Descriptors(NamedTuple):
     deadlines: int
     tickets: dict[Executor, int]
 
+    def all(self) -> list[int]:
+        return [self.orders, self.reports, self.deadlines, *self.tickets.values()]
+
 
 class Boot(Struct, kw_only=True):
     """How a child process finds the app."""
@@ -38,6 +41,15 @@ class Boot(Struct, kw_only=True):
     log_setup: tuple[str, str] | None
 
 
+class WorkerState(NamedTuple):
+    """What a runner must know of its worker, which can change from one job to the next."""
+
+    id: str
+    clock_offset: float
+    """The store's clock less the runner's."""
+    wants_starts: bool
+
+
 class _Message(Struct, array_like=True, tag=True, gc=False):
     pass
 
@@ -48,10 +60,7 @@ class Jobs(_Message):
     executor: Executor
     claims: list[Claim]
     slots: int
-    worker: str
-    clock_offset: float
-    """The store's clock less the monotonic one."""
-    report_starts: bool
+    worker: WorkerState
 
 
 class Drop(_Message):
@@ -77,7 +86,7 @@ class Ready(_Message):
 
 
 class Failed(_Message):
-    """The runner could not start."""
+    """The runner could not start, or could not leave its lifespan."""
 
     error: str
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import os
 import threading
 import time
@@ -15,22 +14,20 @@ from oxcart.runner.messages import Abort, Descriptors, Drop, Jobs, Order, Ready,
 from oxcart.runner.slots import AsyncSlots, Slots, ThreadSlots
 
 TICK = 0.025
+IDLE_TICK = 0.05
 
 
-async def serve(attempts: Attempts, fds: Descriptors, is_hosted: bool = False) -> None:
-    """A loop that `is_hosted` is a program's own, and may be blocked even when no job runs."""
-    factory = attempts.engine.settings.lifespan
-    async with lifespan(attempts, factory() if factory else contextlib.nullcontext()):
-        variables = contextvars.copy_context()
+async def serve(attempts: Attempts, orders: Reader[Order], fds: Descriptors) -> None:
+    factory = attempts.engine.settings.lifespan or contextlib.nullcontext
+    async with lifespan(attempts, factory()) as variables:
+        deadlines = Deadlines(fds.deadlines)
         slots: dict[Executor, Slots] = {
-            "async": AsyncSlots(
-                attempts, fds.tickets["async"], variables, Deadlines(fds.deadlines)
-            ),
+            "async": AsyncSlots(attempts, fds.tickets["async"], variables, deadlines),
             "thread": ThreadSlots(attempts, fds.tickets["thread"], variables),
         }
-        attempts.reports.send(Ready(os.getpid()))
+        attempts.report(Ready(os.getpid()))
         try:
-            await _Orders(attempts, fds.orders, slots, is_hosted).follow()
+            await _Orders(attempts, orders, slots).follow()
         finally:
             for kind in slots.values():
                 kind.close()
@@ -44,55 +41,53 @@ class _Orders:
     """
 
     def __init__(
-        self, attempts: Attempts, pipe: int, slots: dict[Executor, Slots], is_hosted: bool
+        self, attempts: Attempts, orders: Reader[Order], slots: dict[Executor, Slots]
     ) -> None:
         self._attempts = attempts
+        self._orders = orders
         self._slots = slots
         self._loop = asyncio.get_running_loop()
-        self._pipe = pipe
-        self._inbox: Reader[Order] = Reader(pipe, Order)
         self._lock = threading.Lock()
-        self._has_jobs = threading.Event()
         self._stopped = asyncio.Event()
         self._is_over = False
-        self._is_hosted = is_hosted
 
     async def follow(self) -> None:
-        os.set_blocking(self._pipe, False)
-        self._loop.add_reader(self._pipe, self._take)
+        os.set_blocking(self._orders.pipe, False)
+        self._loop.add_reader(self._orders.pipe, self._take)
         threading.Thread(target=self._keep_time, name="oxcart-clock", daemon=True).start()
         try:
             await self._stopped.wait()
         finally:
             with self._lock:
                 self._is_over = True
-            self._has_jobs.set()
-            self._loop.remove_reader(self._pipe)
+            self._loop.remove_reader(self._orders.pipe)
 
     def _keep_time(self) -> None:
         while not self._is_over:
-            self._has_jobs.clear()
-            if any(kind.is_busy() for kind in self._slots.values()):
-                time.sleep(TICK)
-            else:
-                self._has_jobs.wait(TICK if self._is_hosted else 10 * TICK)
-            self._take()
+            time.sleep(TICK if any(kind.is_busy() for kind in self._slots.values()) else IDLE_TICK)
+            while self._take():
+                pass
             for kind in self._slots.values():
                 kind.tick(time.monotonic())
 
-    def _take(self) -> None:
-        with self._lock, contextlib.suppress(BlockingIOError):
-            while not self._is_over:
-                orders = self._inbox.receive()
-                for order in [Stop()] if orders is None else orders:
-                    self._obey(order)
+    def _take(self) -> bool:
+        """Read from the pipe once. Says whether there was anything."""
+        with self._lock:
+            if self._is_over:
+                return False
+            try:
+                orders = self._orders.receive()
+            except BlockingIOError:
+                return False
+            for order in [Stop()] if orders is None else orders:
+                self._obey(order)
+            return True
 
     def _obey(self, order: Order) -> None:
         match order:
             case Jobs():
-                self._attempts.follow(order)
+                self._attempts.work_for(order.worker)
                 self._slots[order.executor].offer(order)
-                self._has_jobs.set()
             case Drop():
                 self._slots[order.executor].drop()
             case Abort():

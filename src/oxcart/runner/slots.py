@@ -28,6 +28,7 @@ GATHERINGS = 5
 INSTANT = 0.0001
 STREAK = 8
 MOST_UNSENT = 500
+UNSENT_SHARE = 2
 
 _OVER = object()
 _Steps = Generator[Any, Any, None]
@@ -65,7 +66,7 @@ class Slots(ABC):
     def drop(self) -> None:
         with self._lock:
             self.pending.clear()
-        self._attempts.reports.send(Dropped(self.executor))
+        self._attempts.report(Dropped(self.executor))
 
     def close(self) -> None:
         with self._lock:
@@ -90,7 +91,7 @@ class Slots(ABC):
                 moves = [take() for _ in range(len(self._done))]
             if moves:
                 self._attempts.report_if_over_memory()
-                self._attempts.reports.send(Finished(self.executor, moves))
+                self._attempts.report(Finished(self.executor, moves))
 
     def _draw(self) -> bool:
         """Reserve slots for some pending jobs. Says whether any are now ready to start."""
@@ -124,6 +125,7 @@ class AsyncSlots(Slots):
     ) -> None:
         super().__init__(attempts, tickets, variables)
         self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
         self._cells = deadlines.cells
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_pumping = False
@@ -132,7 +134,10 @@ class AsyncSlots(Slots):
 
     def wake(self) -> None:
         self._awaited = 0
-        self._loop.call_soon_threadsafe(self._start_pump)
+        if threading.get_ident() == self._loop_thread:
+            self._start_pump()
+        else:
+            self._loop.call_soon_threadsafe(self._start_pump)
 
     def drop(self) -> None:
         # Answering from the loop means that a blocked one is sent no more jobs.
@@ -172,7 +177,9 @@ class AsyncSlots(Slots):
             self._is_pumping, cells[Deadlines.EXECUTING] = False, math.inf
             return self.flush()
         self._hand_over()
-        self.flush()
+        # With plenty left to run, fewer and larger reports cost the supervisor and the store less.
+        if len(self._done) * UNSENT_SHARE >= len(self.pending):
+            self.flush()
 
     async def _stay_with(
         self, context: Context, variables: contextvars.Context, attempt: _Steps, awaited: Any

@@ -10,9 +10,9 @@ import select
 import signal
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from oxcart import posix
 from oxcart.errors import Cancelled
@@ -35,13 +35,13 @@ from oxcart.runner.messages import (
 )
 
 if TYPE_CHECKING:
-    import asyncio
+    from oxcart.runner.loops import RunOnLoop
 
 
 class SoloRunner:
-    def __init__(self, attempts: Attempts, fds: Descriptors) -> None:
+    def __init__(self, attempts: Attempts, orders: Reader[Order], fds: Descriptors) -> None:
         self._attempts = attempts
-        self._inbox: Reader[Order] = Reader(fds.orders, Order)
+        self._reader = orders
         self._tickets = fds.tickets["process"]
         self._cells = Deadlines(fds.deadlines).cells
         self._orders: deque[Order] = deque()
@@ -53,8 +53,8 @@ class SoloRunner:
 
     def serve(self) -> None:
         signal.signal(posix.INTERRUPT, self._interrupted)
-        with self._lifespan():
-            self._attempts.reports.send(Ready(os.getpid()))
+        with self._lifespan() as self._variables:
+            self._attempts.report(Ready(os.getpid()))
             while self._obey() and self._run_pending():
                 pass
 
@@ -65,17 +65,17 @@ class SoloRunner:
         while self._orders:
             match order := self._orders.popleft():
                 case Jobs():
-                    self._attempts.follow(order)
+                    self._attempts.work_for(order.worker)
                     self._pending.extend(order.claims)
                 case Drop():
                     self._pending.clear()
-                    self._attempts.reports.send(Dropped("process"))
+                    self._attempts.report(Dropped("process"))
                 case Stop():
                     return False
         return True
 
     def _read_orders(self) -> None:
-        orders = self._inbox.receive()
+        orders = self._reader.receive()
         self._orders.extend([Stop()] if orders is None else orders)
 
     def _run_pending(self) -> bool:
@@ -92,11 +92,11 @@ class SoloRunner:
             if context.abort_reason:
                 # An interrupted job may leave processes or half-made state behind. Exiting has
                 # the keeper clear them all away before the job can run again.
-                attempts.reports.send(Aborted(move))
+                attempts.report(Aborted(move))
                 return False
             cells[Deadlines.EXECUTING] = math.inf
             self._is_over_memory = attempts.report_if_over_memory()
-            attempts.reports.send(Finished("process", [move]))
+            attempts.report(Finished("process", [move]))
         return True
 
     def _interrupted(self, signal_number: int, frame: object) -> None:
@@ -115,7 +115,7 @@ class SoloRunner:
 
     def _abort_ordered(self, context: Context) -> AbortReason | None:
         poller = select.poll()
-        poller.register(self._inbox.pipe, select.POLLIN)
+        poller.register(self._reader.pipe, select.POLLIN)
         while poller.poll(0) and Stop() not in self._orders:
             self._read_orders()
         aborts = (order for order in self._orders if isinstance(order, Abort))
@@ -124,53 +124,26 @@ class SoloRunner:
     # Only async tasks and lifespans need a loop, and importing asyncio would slow every start.
 
     @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        from oxcart.runner.loops import new_loop
+    def _run_on_loop(self) -> RunOnLoop:
+        from oxcart.runner import loops
 
-        return new_loop()
+        return partial(loops.run_to_end, loops.new_loop())
 
     def _run_async(self, context: Context) -> Move:
-        from oxcart.runner.loops import run_to_end
+        from oxcart.runner.loops import run_in_task
 
-        loop, moves = self._loop, list[Move]()
-
-        async def attempt() -> None:
-            context.on_abort(lambda: loop.call_soon_threadsafe(task.cancel))
-            await self._attempts.arun(context, moves.append)
-
-        task = loop.create_task(attempt(), context=self._variables.copy())
-        run_to_end(loop, task)
-        return moves[0]
+        move: Move = self._run_on_loop(run_in_task(self._attempts, context, self._variables.copy()))
+        return move
 
     @contextlib.contextmanager
-    def _lifespan(self) -> Iterator[None]:
+    def _lifespan(self) -> Iterator[contextvars.Context]:
         factory = self._attempts.engine.settings.lifespan
         manager = factory() if factory else contextlib.nullcontext()
-        if hasattr(manager, "__enter__") and (not factory or not hasattr(manager, "__aenter__")):
+        if not factory or (hasattr(manager, "__enter__") and not hasattr(manager, "__aenter__")):
             with manager as self._attempts.state:
-                self._variables = contextvars.copy_context()
-                yield
+                yield contextvars.copy_context()
         else:
-            yield from self._async_lifespan(manager)
+            from oxcart.runner.loops import held_lifespan
 
-    def _async_lifespan(self, manager: Any) -> Iterator[None]:
-        from oxcart.runner.loops import lifespan, run_to_end
-
-        entered, over = self._loop.create_future(), self._loop.create_future()
-
-        # One task enters and leaves it, as task groups and cancel scopes require.
-        async def hold() -> None:
-            async with lifespan(self._attempts, manager):
-                entered.set_result(contextvars.copy_context())
-                await over
-
-        holding = self._loop.create_task(hold())
-        holding.add_done_callback(lambda _: None if entered.done() else entered.set_result(None))
-        self._variables = run_to_end(self._loop, entered)
-        if holding.done():
-            holding.result()
-        try:
-            yield
-        finally:
-            over.set_result(None)
-            run_to_end(self._loop, holding)
+            with held_lifespan(self._attempts, manager, self._run_on_loop) as variables:
+                yield variables

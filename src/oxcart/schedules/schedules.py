@@ -91,9 +91,7 @@ class Schedules:
         It keeps its place unless the rule differs, so a program may add it at every start.
         """
         name = _name(name)
-        require_prepared("schedules.add", job)
-        if job.engine is not self._engine:
-            raise UsageError(f"{job!r} was prepared for another app")
+        require_prepared("schedules.add", job, self._engine)
         spec = spec_of(job, rule_of(cron, every, at, timezone), overlap, missed)
         until_no_conflict(self._put, name, spec, None)
 

@@ -49,14 +49,3 @@ class _ExactRates(RateLog):
 
     def spend(self, gate: str, key: str, claims: int, until: float) -> None:
         super().spend(gate, key, claims, self.window_ends[gate])
-
-
-class StillOffset(float):
-    """A runner adds an offset to the monotonic clock to get the store's time.
-
-    Adding this one gives that time exactly, so an attempt takes none of it, however slow the
-    machine, and a retry is due after just its delay.
-    """
-
-    def __radd__(self, monotonic: float) -> float:
-        return float(self)

@@ -2,27 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
-
-from msgspec.structs import replace
 
 from oxcart.engine.actions import finish_cancels
 from oxcart.engine.controls import until_no_conflict
 from oxcart.engine.core import Engine
-from oxcart.engine.definition import Definition, Executor
+from oxcart.engine.definition import Executor
 from oxcart.engine.resolver import catch_up
-from oxcart.model import Claim, Exchanged, Gate, Move, Offer, Want
+from oxcart.model import Claim, Exchanged, Move, Offer, Want
 from oxcart.schedules.firing import Firing
-from oxcart.worker.balancer import Balancer
 from oxcart.worker.chores.chore import Chore, WorkerView
 from oxcart.worker.chores.promotion import PAGE
-from oxcart.worker.dispatcher import Dispatcher
 from oxcart.worker.exchanger import Exchanger
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import check_options
-from oxcart.worker.pool import Pool
 from oxcart.worker.selector import Selector
-from oxcart.worker.status import Status
+from oxcart.worker.status import plain_presence
 from oxcart.worker.unsettled import Unsettled
 
 LEASE = 1e12
@@ -32,17 +26,17 @@ LEASE = 1e12
 class SteppedWorker:
     def __init__(self, engine: Engine) -> None:
         options = check_options({"threads": 1}, embedded=True)
+        options.is_stepped = True
         self._engine = engine
         self._unsettled = unsettled = Unsettled()
-        self._selector = selector = _PlainSelector(engine, options, unsettled)
-        self.lease = lease = Lease(engine.store, LEASE, lambda: status.presence(), _unheard)
-        worker = WorkerView(engine, options, lease, selector, _unheard, _unheard)
-        self._firing, self._horizon, self._slot = Firing(worker), _Horizon(worker), _Slot()
+        self._selector = selector = Selector(engine, options, unsettled)
+        self.lease = lease = Lease(
+            engine.store, LEASE, lambda: plain_presence(view, chores), _ignore
+        )
+        view: WorkerView = WorkerView(engine, options, lease, selector, _ignore, _ignore, _ignore)
+        self._firing, self._horizon, self._slot = Firing(view), _Horizon(view), _Slot(selector)
         chores = [self._firing, self._horizon]
-        pool = _NoRunners(engine, options, lease, selector, unsettled, None)
-        status: Status = Status(engine, options, lease, pool, selector, chores)
-        self._dispatcher = Dispatcher(selector, cast(Balancer, self._slot), pool, unsettled)
-        self._exchanger = Exchanger(worker, self._dispatcher, unsettled, chores)
+        self._exchanger = Exchanger(view, self._slot, unsettled, chores)
         selector.read_controls(-1, lease.sync_clock())
         lease.take()
 
@@ -50,7 +44,7 @@ class SteppedWorker:
         """The next job that can start at this instant."""
         while True:
             self.tidy()
-            self._trade(may_claim=True)
+            self._exchange(may_claim=True)
             if self._slot.claims:
                 return self._slot.claims.pop()
             if not self._unsettled.moves and self._chores_at() > self._engine.store.now():
@@ -58,11 +52,11 @@ class SteppedWorker:
 
     def finish(self, claim: Claim, move: Move) -> None:
         self._unsettled.add(claim, move)
-        self._trade(may_claim=False)
+        self._exchange(may_claim=False)
 
     def tidy(self) -> None:
         """Do the chores that are due, so that every job which could start is queued."""
-        self._trade(may_claim=False)
+        self._exchange(may_claim=False)
         store, controls = self._engine.store, self._selector.controls
         if controls.cancels:
             until_no_conflict(finish_cancels, self._engine, controls)
@@ -81,47 +75,33 @@ class SteppedWorker:
     def _chores_at(self) -> float:
         return min(self._horizon.chores_at, _time(self._firing.due_at))
 
-    def _trade(self, may_claim: bool) -> None:
-        self._dispatcher.is_open = may_claim
-        self._exchanger.trade(has_jobs=True, has_news=True)
-
-
-class _PlainSelector(Selector):
-    def replan(self, now: float) -> None:
-        super().replan(now)
-        self.gates = [self._without_margin(gate) if gate.rate else gate for gate in self.gates]
-
-    def _without_margin(self, gate: Gate) -> Gate:
-        """A rate's margin is for the time between claim and start, and here there is none."""
-        registry = self._engine.registry
-        limit = (registry.queues[gate.queue] if gate.queue else registry.tasks[gate.tasks[0]]).limit
-        return replace(gate, window=limit.window) if limit else gate
-
-    def _executor_of(self, definition: Definition) -> Executor:
-        """All jobs wait for the same slot, so they start in the store's own order."""
-        return "thread"
-
-
-class _NoRunners(Pool):
-    def can_grow(self, executor: Executor) -> bool:
-        return False
+    def _exchange(self, may_claim: bool) -> None:
+        self._slot.is_open = may_claim
+        self._exchanger.turn(has_jobs=True, has_news=True)
 
 
 class _Slot:
-    """Stands in for the balancer, with room for one job."""
+    """Room for one job, in place of a pool of runners."""
 
-    def __init__(self) -> None:
+    def __init__(self, selector: Selector) -> None:
+        self.is_open = False
         self.claims: list[Claim] = []
+        self._selector = selector
 
-    def room(self, executor: Executor, now: float) -> tuple[int, int]:
-        return 1, 1
+    def want(self, executor: Executor, among: frozenset[str] | None = None) -> Want | None:
+        return self._selector.want(executor, 1, 1, among) if self.is_open else None
 
-    def heard(self, executor: Executor, want: Want, offer: Offer) -> None:
-        pass
+    def place(
+        self, executor: Executor, want: Want, offer: Offer, store_now: float, was_outdated: bool
+    ) -> None:
+        if offer.claims:
+            self.claims += self._selector.screen(executor, offer.claims, store_now, was_outdated)[0]
 
-    def feed(self, executor: Executor, claims: list[Claim], now: float) -> list[Claim]:
-        self.claims += claims
-        return []
+    def obey_controls(self) -> None:
+        """No job waits here, and the runner hears of cancels from the store."""
+
+    def held_ids(self) -> set[str]:
+        return {claim.id for claim in self.claims}
 
 
 class _Horizon(Chore):
@@ -140,5 +120,5 @@ def _time(moment: float | None) -> float:
     return math.inf if moment is None else moment
 
 
-def _unheard() -> None:
-    """This worker never sleeps, so it needs no waking."""
+def _ignore(*_: object) -> None:
+    """This worker never sleeps, so it needs no waking, and no job runs while its chores do."""

@@ -6,12 +6,12 @@ from oxcart import events
 from oxcart.engine.core import Engine
 from oxcart.engine.definition import Executor
 from oxcart.model import Claim, Offer, Want
-from oxcart.runner.messages import Jobs
+from oxcart.runner.messages import Jobs, WorkerState
 from oxcart.stores.contract import CLAIM_BYTES
-from oxcart.worker.handle import MOST_TICKETS, Workload
 from oxcart.worker.lease import Lease
 from oxcart.worker.options import WorkerOptions
 from oxcart.worker.pool import Pool
+from oxcart.worker.workload import MOST_TICKETS, Workload
 
 FRAME = 250
 """Jobs in one message, so that a runner can begin before the whole batch has reached it."""
@@ -39,13 +39,13 @@ class Balancer:
         count = min(free + ahead, self._options.batch_size)
         return count, min(free, count)
 
-    def heard(self, executor: Executor, want: Want, offer: Offer) -> None:
+    def note_offer(self, executor: Executor, want: Want, offer: Offer) -> None:
         """Note whether the next job is a limited one, which it is no use trying to prefetch."""
         self._needs_free_slot.discard(executor)
         if offer.more and len(offer.claims) < max(want.count, 1):
             self._needs_free_slot.add(executor)
 
-    def feed(self, executor: Executor, claims: list[Claim], now: float) -> list[Claim]:
+    def give(self, executor: Executor, claims: list[Claim], now: float) -> list[Claim]:
         """Give jobs to free slots first, and the rest to wait behind. Returns any left over."""
         self._job_size = sum(map(len, map(_args, claims))) / len(claims)
         workloads = [workload for workload in self._pool.workloads(executor) if workload.accepts]
@@ -64,20 +64,12 @@ class Balancer:
     def _send(self, workload: Workload, claims: list[Claim], now: float) -> None:
         workload.issue(claims, now)
         workload.runner.given += len(claims)
-        lease, report_starts = self._lease, self._engine.bus.hears(events.JobStarted)
+        wants_starts = self._engine.bus.hears(events.JobStarted)
+        worker = WorkerState(self._lease.worker_id, self._lease.clock_offset, wants_starts)
         step = max(1, min(FRAME, int(FRAME_BYTES / (self._job_size + 1))))
         for start in range(0, len(claims), step):
             part = claims[start : start + step]
-            workload.runner.orders.send(
-                Jobs(
-                    workload.executor,
-                    part,
-                    workload.slots,
-                    lease.worker_id,
-                    lease.clock_offset,
-                    report_starts,
-                )
-            )
+            workload.runner.orders.send(Jobs(workload.executor, part, workload.slots, worker))
 
     def _room_in(self, workload: Workload, now: float) -> tuple[int, int]:
         """Its free slots, and the room behind them."""
@@ -85,7 +77,7 @@ class Balancer:
         if len(workload.runner.orders.unsent) > CLAIM_BYTES / 2:
             return 0, 0
         most_ahead = min(2 * options.batch_size - 1, int(CLAIM_BYTES / (self._job_size + 1)))
-        room = max(0, workload.slots + min(workload.prefetch(now), most_ahead) - held)
+        room = max(0, workload.slots + min(workload.pace.prefetch(now), most_ahead) - held)
         if options.max_jobs and workload.runner.process.can_be_killed:
             room = min(room, max(0, options.max_jobs - workload.runner.given))
         free = min(room, max(0, workload.slots - held))
@@ -102,16 +94,16 @@ class Balancer:
             )
         if executor == "process" or len(workloads) == 1:
             for workload in workloads:
-                workload.slots = 1 if executor == "process" else self._pool.size(executor)
+                workload.slots = 1 if executor == "process" else self._options.slots(executor)
         else:
-            self._share_slots(workloads, self._pool.size(executor))
+            self._share_slots(workloads, self._options.slots(executor))
         return [workload for workload in workloads if workload.accepts]
 
     def _share_slots(self, workloads: list[Workload], total: int) -> None:
-        spare = total - sum(min(len(workload.jobs), workload.slots) for workload in workloads)
+        spare = total - sum(workload.busy_slots for workload in workloads)
         even = -(-total // max(1, sum(workload.accepts for workload in workloads)))
         for workload in workloads:
-            in_use = min(len(workload.jobs), workload.slots)
+            in_use = workload.busy_slots
             share = min(even, in_use + spare)
             # One that is over its share is left to work its way down to it.
             workload.accepts = workload.accepts and 0 < share >= in_use

@@ -4,18 +4,18 @@ import contextlib
 import math
 from collections.abc import Sequence
 from time import monotonic
+from typing import Protocol
 
 from oxcart.engine.controls import until_no_conflict
 from oxcart.engine.definition import Executor
 from oxcart.engine.recovery import count_recoveries
 from oxcart.errors import StoreError
-from oxcart.model import Exchanged, Want
+from oxcart.model import Exchanged, Offer, Want
 from oxcart.policy.outcomes import claim_of
 from oxcart.worker import reports
 from oxcart.worker.breakers import Breakers
 from oxcart.worker.chores.chore import Chore, WorkerView
-from oxcart.worker.dispatcher import Dispatcher
-from oxcart.worker.sources import Source, settle_own
+from oxcart.worker.sources import Source
 from oxcart.worker.unsettled import Unsettled
 
 POLL = 1.0
@@ -23,11 +23,22 @@ POLL = 1.0
 PROGRESS_EVERY = 0.1
 
 
+class Runners(Protocol):
+    """Whatever runs the jobs: a worker's `Dispatcher`, or the one slot of a test harness."""
+
+    def want(self, executor: Executor, among: frozenset[str] | None = None) -> Want | None: ...
+    def place(
+        self, executor: Executor, want: Want, offer: Offer, store_now: float, was_outdated: bool
+    ) -> None: ...
+    def obey_controls(self) -> None: ...
+    def held_ids(self) -> set[str]: ...
+
+
 class Exchanger:
     def __init__(
         self,
         worker: WorkerView,
-        dispatcher: Dispatcher,
+        runners: Runners,
         unsettled: Unsettled,
         chores: Sequence[Chore],
     ) -> None:
@@ -41,16 +52,14 @@ class Exchanger:
         self._store = worker.engine.store
         self._lease = worker.lease
         self._selector = worker.selector
-        self._dispatcher = dispatcher
+        self._runners = runners
         self._unsettled = unsettled
         self._chores = chores
         self._breakers = Breakers(worker.engine)
-        self._handed_on = Unsettled()
-        """Outcomes that went to other sources, of which chores have yet to hear."""
         self._sequence = 0
         self._progress_at = 0.0
 
-    def trade(self, has_jobs: bool, has_news: bool) -> None:
+    def turn(self, has_jobs: bool, has_news: bool) -> None:
         now, store_now = monotonic(), self._lease.sync_clock()
         if has_news := has_news or now >= self.poll_at:
             self.poll_at = now + POLL
@@ -62,9 +71,8 @@ class Exchanger:
             self._lease.beat_soon()
         self._write_notes(now)
         self._tell_breakers(store_now)
-        self._dispatcher.place_suspects()
         for source in self.sources:
-            self._trade_with(source, store_now)
+            self._exchange_with(source, store_now)
         if self._unsettled.moves and self._selector.gates:
             # A job that ends may open a gate, and no hint says so.
             self.may_have_jobs.update(self._selector.served)
@@ -73,7 +81,7 @@ class Exchanger:
             self._exchange(wants)
 
     def next_at(self) -> float:
-        """When there is more to trade, unless something happens first."""
+        """When there is more to exchange, unless something happens first."""
         if self._unsettled.moves or self._wants():
             return 0.0
         progress_at = self._progress_at if self._unsettled.progress else math.inf
@@ -83,7 +91,6 @@ class Exchanger:
         """Forget all that belonged to a lease that is lost."""
         self._unsettled.take()
         self._unsettled.progress.clear()
-        self._dispatcher.suspects.clear()
         for source in self.sources:
             source.disown()
         self.is_in_doubt, self.poll_at = False, 0.0
@@ -91,7 +98,7 @@ class Exchanger:
     def _wants(self) -> dict[Executor, Want]:
         wants = {}
         for executor in list(self.may_have_jobs):
-            if want := self._dispatcher.want(executor):
+            if want := self._runners.want(executor):
                 if want.tasks:
                     wants[executor] = want
                 else:
@@ -116,9 +123,6 @@ class Exchanger:
             self.is_in_doubt = False
         finally:
             reports.report(self._engine.bus, claims, moves)
-            if self._handed_on.moves:
-                others = self._handed_on.take()
-                claims, moves = claims + others[0], moves + others[1]
             for chore in self._chores:
                 chore.notice(exchanged, claims, moves)
 
@@ -127,7 +131,7 @@ class Exchanger:
         if was_outdated := exchanged.revision != self._selector.revision:
             self._selector.read_controls(exchanged.revision, store_now)
         for (executor, want), offer in zip(wants.items(), exchanged.offers, strict=True):
-            self._dispatcher.place(executor, want, offer, store_now, was_outdated)
+            self._runners.place(executor, want, offer, store_now, was_outdated)
             if not offer.more:
                 self.may_have_jobs.discard(executor)
             if offer.retry_at is not None:
@@ -135,16 +139,16 @@ class Exchanger:
         if was_outdated:
             self._obey_plan()
 
-    def _trade_with(self, source: Source, store_now: float) -> None:
+    def _exchange_with(self, source: Source, store_now: float) -> None:
         for executor in self._selector.served:
-            want = self._dispatcher.want(executor, among=source.tasks)
+            want = self._runners.want(executor, among=source.tasks)
             if want and want.tasks:
-                self._dispatcher.place(executor, want, source.take(want), store_now, False)
-        settle_own(source, self._unsettled, self._handed_on)
+                self._runners.place(executor, want, source.take(want), store_now, False)
+        self._unsettled.pass_through(source.tasks, source.settle)
 
     def _obey_plan(self) -> None:
         self.may_have_jobs = set(self._selector.served)
-        self._dispatcher.obey_controls()
+        self._runners.obey_controls()
 
     def _write_notes(self, now: float) -> None:
         """These are only for show, so failing to write them holds nothing up."""
@@ -166,13 +170,13 @@ class Exchanger:
     def _tell_breakers(self, store_now: float) -> None:
         """This comes before the exchange, so that the slots which it frees meet an open breaker."""
         if self._selector.has_breakers:
-            self._breakers.observe(*self._unsettled.unobserved(), self._selector.controls)
+            self._breakers.observe(*self._unsettled.observe(), self._selector.controls)
             if self._breakers.record():
                 self._selector.read_controls(self._selector.revision, store_now)
                 self._obey_plan()
 
     def _hand_back_strays(self) -> None:
-        known, sourced = self._dispatcher.held_ids(), self._selector.sourced
+        known, sourced = self._runners.held_ids(), self._selector.sourced
         held = self._store.held(self._lease.worker_id)
         strays = (row for row in held if row.id not in known and row.task not in sourced)
         self._unsettled.hand_back(map(claim_of, strays))

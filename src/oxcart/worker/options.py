@@ -7,6 +7,7 @@ from typing import TypedDict
 
 from oxcart import checks, posix
 from oxcart.checks import Duration
+from oxcart.engine.definition import Executor
 from oxcart.errors import ConfigurationError
 
 ROLES = ("queues", "schedules", "webhooks", "brokers")
@@ -45,7 +46,15 @@ class WorkerOptions:
     max_memory: int | None
     embedded: bool
     """Async and thread jobs run in the worker's own process."""
-    defs_in_processes: bool
+    def_executor: Executor
+    """For a plain `def` that names none."""
+    is_stepped: bool = False
+    """For a test harness: all jobs wait for one slot, and no time passes from claim to start."""
+
+    def slots(self, executor: Executor) -> int:
+        if executor == "process":
+            return self.max_processes
+        return self.async_jobs if executor == "async" else self.threads
 
     def plays(self, role: str) -> bool:
         """What is no role at all, such as keeping metrics, every worker does."""
@@ -74,7 +83,7 @@ def check_options(given: WorkerArguments, embedded: bool) -> WorkerOptions:
         max_jobs=None if max_jobs is None else checks.whole("max_jobs", max_jobs),
         max_memory=_memory(given.get("max_memory")),
         embedded=embedded,
-        defs_in_processes=processes is not None or not embedded,
+        def_executor="thread" if embedded and processes is None else "process",
     )
 
 

@@ -20,7 +20,7 @@ from oxcart import logs, posix
 from oxcart.engine.core import Engine
 from oxcart.modules import module_file, module_name
 from oxcart.runner.attempts import Attempts, report_of
-from oxcart.runner.channel import BlockingWriter
+from oxcart.runner.channel import BlockingWriter, Packing, Reader
 from oxcart.runner.messages import Boot, Descriptors, Gone
 
 if TYPE_CHECKING:
@@ -34,8 +34,9 @@ class RunnerProcess(Protocol):
 
     can_be_killed: bool
 
-    def interrupt(self, pid: int) -> None: ...
-    def tend(self, pid: int) -> None: ...
+    def tend(self, pid: int) -> None:
+        """Called now and then while the runner lives."""
+
     def kill(self) -> None: ...
     def reap(self, pid: int) -> str:
         """Clean up after a runner that is gone, and say how it went."""
@@ -47,13 +48,13 @@ class ChildProcess:
     def __init__(
         self,
         engine: Engine,
-        fds: Descriptors,
         tasks: list[str],
         life_lock: int,
         max_memory: int | None,
+        fds: Descriptors,
     ) -> None:
         theirs, lifeline = socket.socketpair()
-        inherited = [theirs.detach(), *_descriptors(fds)]
+        inherited = [theirs.detach(), *fds.all()]
         store_pipe = None if engine.store.shared else _lend_store(engine)
         inherited += [] if store_pipe is None else [store_pipe]
         try:
@@ -71,10 +72,6 @@ class ChildProcess:
         boot = _boot(engine, fds, tasks, store_pipe, max_memory)
         with contextlib.suppress(ConnectionError):
             lifeline.sendall(msgspec.json.encode(boot) + b"\n")
-
-    def interrupt(self, pid: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, posix.INTERRUPT)
 
     def tend(self, pid: int) -> None:
         """If the keeper itself was killed, do what can be done of its work."""
@@ -106,16 +103,20 @@ class OwnProcess:
     can_be_killed = False
 
     def __init__(
-        self, engine: Engine, fds: Descriptors, loop: asyncio.AbstractEventLoop | None
+        self,
+        engine: Engine,
+        packing: Packing,
+        loop: asyncio.AbstractEventLoop | None,
+        fds: Descriptors,
     ) -> None:
         from oxcart.runner import loops, shared
 
         self._fds = fds
-        reports = BlockingWriter(fds.reports)
+        reports = BlockingWriter(fds.reports, packing)
 
         async def serve() -> None:
             try:
-                await shared.serve(Attempts(engine, reports, None), fds, is_hosted=loop is not None)
+                await shared.serve(Attempts(engine, reports.send), Reader(fds.orders, packing), fds)
             except Exception as error:
                 reports.send(report_of(error))
             finally:
@@ -132,9 +133,6 @@ class OwnProcess:
             run.daemon = True
             run.start()
 
-    def interrupt(self, pid: int) -> None:
-        pass
-
     def tend(self, pid: int) -> None:
         pass
 
@@ -142,7 +140,7 @@ class OwnProcess:
         pass
 
     def reap(self, pid: int) -> str:
-        for fd in set(_descriptors(self._fds)) - {self._fds.reports}:
+        for fd in set(self._fds.all()) - {self._fds.reports}:
             os.close(fd)
         return "stopped its loop"
 
@@ -157,10 +155,6 @@ def _drop_lifelines() -> None:
 
 
 posix.after_fork(_drop_lifelines)
-
-
-def _descriptors(fds: Descriptors) -> list[int]:
-    return [fds.orders, fds.reports, fds.deadlines, *fds.tickets.values()]
 
 
 def _lend_store(engine: Engine) -> int:

@@ -1,7 +1,9 @@
 """Which jobs this worker asks for, and which of those it gets it may start."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
 
 from oxcart.engine.controls import WEBHOOK_QUEUE, Controls
 from oxcart.engine.core import Engine
@@ -12,6 +14,7 @@ from oxcart.model import Claim, Gate, Move, State, Want
 from oxcart.policy import outcomes
 from oxcart.policy.breaker import Tripped
 from oxcart.policy.ledger import read_ledger, read_terms
+from oxcart.policy.limits import with_margin
 from oxcart.stores.claiming import covers
 from oxcart.worker.options import WorkerOptions
 from oxcart.worker.unsettled import Unsettled
@@ -40,6 +43,8 @@ class Selector:
         self._paused_tasks: set[str] = set()
         self._has_keys = False
         self.has_breakers = False
+        self._other_gates: list[Gate] = []
+        self._key_caps: Mapping[str, Mapping[str, int]] = {}
         self._half_open: set[Tripped] = set()
 
     def is_current(self, now: float) -> bool:
@@ -67,10 +72,20 @@ class Selector:
         self._has_keys = any(definition.key_names for definition in definitions)
         self.has_breakers = any(definition.breaker for definition in definitions)
         self.limits = registry.gates()
-        self.gates = self.limits + self._breaker_gates(definitions, now)
+        self._other_gates = self._breaker_gates(definitions, now)
         # A crash cannot tell prefetched jobs from started ones, and these would fail for it.
         if fragile := tuple(name for d in definitions if not d.max_recoveries for name in d.names):
-            self.gates.append(Gate("never prefetched", tasks=fragile))
+            self._other_gates.append(Gate("never prefetched", tasks=fragile))
+        self.set_key_caps(self._key_caps)
+
+    def set_key_caps(self, caps: Mapping[str, Mapping[str, int]]) -> None:
+        """Give some keys of some tasks' limits another concurrency, until the next call."""
+        self._key_caps = caps
+        limits = self.limits if self._options.is_stepped else map(with_margin, self.limits)
+        self.gates = [
+            replace(gate, key_caps=caps.get(gate.tasks[0], {})) if gate.keyed else gate
+            for gate in limits
+        ] + self._other_gates
 
     def want(
         self, executor: Executor, count: int, free: int, among: frozenset[str] | None = None
@@ -138,11 +153,11 @@ class Selector:
         return self._options.plays("brokers" if definition.outlet else role)
 
     def _executor_of(self, definition: Definition) -> Executor:
-        if definition.executor:
-            return definition.executor
-        if definition.is_async:
-            return "async"
-        return "process" if self._options.defs_in_processes else "thread"
+        if self._options.is_stepped:
+            return "thread"
+        return definition.executor or (
+            "async" if definition.is_async else self._options.def_executor
+        )
 
     def _breaker_gates(self, definitions: Collection[Definition], now: float) -> list[Gate]:
         """A gate for each breaker, even a closed one: prefetched jobs would run after it opened."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from oxcart.model import Claim, Move, Offer, Want
 from oxcart.worker.chores.chore import Chore
-from oxcart.worker.unsettled import Unsettled
 
 
 class Source(Chore):
@@ -18,8 +17,13 @@ class Source(Chore):
         """Give up jobs that are ready to run. Call `worker.nudge` when there are new ones."""
 
     @abstractmethod
-    def settle(self, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
-        """Take over recording the outcomes of jobs from `take`, and reporting them."""
+    def settle(
+        self, claims: Sequence[Claim], moves: Sequence[Move]
+    ) -> tuple[list[Claim], list[Move]]:
+        """Hear how jobs from `take` ended, and return the outcomes for the next exchange to record.
+
+        Those come here again if it fails, and `notice` hears of them once it has not.
+        """
 
     @abstractmethod
     def wind_down(self) -> None:
@@ -32,15 +36,3 @@ class Source(Chore):
     @abstractmethod
     def is_busy(self) -> bool:
         """Whether outcomes are unrecorded or, before `wind_down`, more jobs may be waiting."""
-
-
-def settle_own(source: Source, unsettled: Unsettled, handed_on: Unsettled) -> None:
-    """Move the outcomes of a source's jobs from `unsettled` to the source, and list them."""
-    own = Unsettled()
-    for claim, move in zip(*unsettled.take(), strict=True):
-        (own if claim.task in source.tasks else unsettled).add(claim, move)
-    unsettled.observed = len(unsettled.moves)
-    if own.moves:
-        handed_on.claims += own.claims
-        handed_on.moves += own.moves
-        source.settle(*own.take())

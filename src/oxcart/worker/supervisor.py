@@ -1,4 +1,4 @@
-"""A worker's loop. It runs no handlers: it minds runners, trades jobs and does chores."""
+"""A worker's loop. It runs no handlers: it minds runners, exchanges jobs and does chores."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from oxcart.worker.chores.cancels import Cancels
 from oxcart.worker.chores.chore import Chore, WorkerView, run_due
 from oxcart.worker.chores.history import HistoryWriter
 from oxcart.worker.chores.job_files import JobFiles
+from oxcart.worker.chores.old_failures import OldFailures
 from oxcart.worker.chores.promotion import Promotion
 from oxcart.worker.chores.recovery import Recovery
 from oxcart.worker.chores.resolution import Resolution
-from oxcart.worker.chores.retention import OldFailures, Retention
+from oxcart.worker.chores.retention import Retention
+from oxcart.worker.collector import Collector
 from oxcart.worker.dispatcher import Dispatcher
 from oxcart.worker.exchanger import Exchanger
 from oxcart.worker.lease import Lease
@@ -60,7 +62,6 @@ class Supervisor:
     def __init__(
         self, engine: Engine, options: WorkerOptions, loop: asyncio.AbstractEventLoop | None = None
     ) -> None:
-        store = engine.store
         self.is_ready = threading.Event()
         self._engine = engine
         self._options = options
@@ -68,14 +69,17 @@ class Supervisor:
         self._unsettled = unsettled = Unsettled()
         self._selector = selector = Selector(engine, options, unsettled)
         self.lease = lease = Lease(
-            store, options.lease, lambda: self.status.presence(), wakeup.news
+            engine.store, options.lease, lambda: self.status.presence(), wakeup.news
         )
         self._pool = pool = Pool(engine, options, lease, selector, unsettled, loop)
-        self._dispatcher = Dispatcher(
-            selector, Balancer(engine, options, lease, pool), pool, unsettled
+        self._collector = Collector(engine, lease, pool, unsettled, wakeup)
+        balancer = Balancer(engine, options, lease, pool)
+        self._dispatcher = dispatcher = Dispatcher(options, selector, balancer, pool, unsettled)
+        self._view = WorkerView(
+            engine, options, lease, selector, wakeup.news, wakeup.ring, dispatcher.stop_jobs
         )
         self._chores: list[Chore] = []
-        self.status: Status = Status(engine, options, lease, pool, selector, self._chores)
+        self.status: Status = Status(self._view, pool, self._chores)
         self._failing_since: float | None = None
         self._grace_ends_at = math.inf
         self._tend_at = self._retry_at = 0.0
@@ -87,8 +91,7 @@ class Supervisor:
             self._begin(stack)
             wake_at, self._has_left_nothing = 0.0, False
             while not self._is_finished():
-                if self._pool.wait(self._wakeup.pipe, wake_at - monotonic()):
-                    self._wakeup.answer()
+                self._collector.wait(wake_at)
                 wake_at = self._turn()
             self._has_left_nothing = self._holds_nothing()
         self._engine.bus.flush()
@@ -104,12 +107,6 @@ class Supervisor:
     def has_jobs(self) -> bool:
         return self._pool.has_jobs()
 
-    def poke(self) -> None:
-        """Look at everything again now, as after a change of the clock."""
-        for chore in self._chores:
-            chore.next_at = 0.0
-        self._wakeup.news()
-
     def _begin(self, stack: contextlib.ExitStack) -> None:
         engine, options, wakeup = self._engine, self._options, self._wakeup
         stack.callback(wakeup.close)
@@ -118,14 +115,13 @@ class Supervisor:
         stack.callback(engine.store.listen("chores", wakeup.news))
         self._selector.read_controls(-1, self.lease.sync_clock())
         self.lease.take()
-        worker = WorkerView(engine, options, self.lease, self._selector, wakeup.news, wakeup.ring)
         extensions = [make for role, make in engine.extensions.items() if options.plays(role)]
         for make in (*CHORES, *extensions):
-            self._chores.append(chore := make(worker))
+            self._chores.append(chore := make(self._view))
             stack.callback(chore.close)
-        self._exchanger = Exchanger(worker, self._dispatcher, self._unsettled, self._chores)
+        self._exchanger = Exchanger(self._view, self._dispatcher, self._unsettled, self._chores)
         stack.callback(Watchdog(self._pool, self.lease, self._selector).end)
-        stack.callback(self._pool.close, wakeup)
+        stack.callback(self._collector.close)
 
     def _turn(self) -> float:
         """Do what is due, and return when more will be."""
@@ -140,7 +136,7 @@ class Supervisor:
             except StoreError as error:
                 wake_at = self._back_off(error)
         grace_ends_at = self._grace_ends_at if now < self._grace_ends_at else math.inf
-        return min(wake_at, self._tend_at, grace_ends_at, self._pool.look_at())
+        return min(wake_at, self._tend_at, grace_ends_at, self._dispatcher.look_at())
 
     def _mind_runners(self, now: float) -> None:
         pool, status = self._pool, self.status
@@ -156,7 +152,8 @@ class Supervisor:
         may_start_jobs = self.lease.is_fresh and not status.is_stopping
         self._dispatcher.is_open = may_start_jobs and self.is_ready.is_set()
         if may_start_jobs:
-            pool.take_back_stale(now)
+            self._dispatcher.take_back_stale(now)
+            self._dispatcher.place_suspects(now)
         else:
             self._dispatcher.take_back_all()
         if status.is_stopping:
@@ -176,11 +173,11 @@ class Supervisor:
         exchanger = self._exchanger
         if self.lease.is_revoked:
             self._rejoin()
-        exchanger.trade(*self._wakeup.take())
+        exchanger.turn(*self._wakeup.take())
         if self._failing_since is not None:
             log.info("The store is back, after %.1f s", monotonic() - self._failing_since)
             self._failing_since = None
-        self.status.announce(is_hungry=bool(exchanger.may_have_jobs or self._unsettled.moves))
+        self.status.announce(has_more=bool(exchanger.may_have_jobs or self._unsettled.moves))
         if self.status.is_stopping:
             return exchanger.next_at()
         chores_at = run_due(self._chores)
@@ -196,6 +193,7 @@ class Supervisor:
                 "Worker %s lost its lease; it stops its jobs and rejoins", self.lease.worker_id
             )
         self._pool.disown_all()
+        self._dispatcher.suspects.clear()
         self._exchanger.start_over()
         self.lease.take()
         self._tend_at = 0.0

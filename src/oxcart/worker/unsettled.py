@@ -1,12 +1,12 @@
 """What runners have reported that the store has yet to hear."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 
-import msgspec
-
-from oxcart.engine.info import PROGRESS
 from oxcart.model import Claim, Move, Note
 from oxcart.policy.outcomes import handed_back
+
+Outcomes = tuple[list[Claim], list[Move]]
+Settle = Callable[[list[Claim], list[Move]], Outcomes]
 
 
 class Unsettled:
@@ -16,25 +16,34 @@ class Unsettled:
         """One for each of `claims`."""
         self.progress: dict[str, Note] = {}
         self.recoveries = 0
-        self.observed = 0
-        """How many of the moves the breakers have seen."""
+        self._observed = 0
 
     def add(self, claim: Claim, move: Move) -> None:
         self.claims.append(claim)
         self.moves.append(move)
 
+    def extend(self, claims: Iterable[Claim], moves: Iterable[Move]) -> None:
+        self.claims += claims
+        self.moves += moves
+
     def hand_back(self, claims: Iterable[Claim]) -> None:
         for claim in claims:
             self.add(claim, handed_back(claim))
 
-    def note_progress(self, id: str, fraction: float, message: str) -> None:
-        self.progress[id] = Note(id, PROGRESS, msgspec.json.encode((fraction, message)))
-
-    def unobserved(self) -> tuple[list[Claim], list[Move]]:
-        start, self.observed = self.observed, len(self.moves)
+    def observe(self) -> Outcomes:
+        """The outcomes that are new since the last call."""
+        start, self._observed = self._observed, len(self.moves)
         return self.claims[start:], self.moves[start:]
 
-    def take(self) -> tuple[list[Claim], list[Move]]:
+    def pass_through(self, tasks: Container[str], settle: Settle) -> None:
+        """Replace the outcomes of some tasks, which have been observed, by what `settle` gives."""
+        chosen = Unsettled()
+        for claim, move in zip(*self.take(), strict=True):
+            (chosen if claim.task in tasks else self).add(claim, move)
+        self.extend(*settle(chosen.claims, chosen.moves))
+        self._observed = len(self.moves)
+
+    def take(self) -> Outcomes:
         taken, self.claims, self.moves = (self.claims, self.moves), [], []
-        self.observed = 0
+        self._observed = 0
         return taken

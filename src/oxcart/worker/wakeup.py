@@ -7,10 +7,10 @@ import socket
 class Wakeup:
     def __init__(self) -> None:
         # Sockets, unlike bare descriptors, are harmless to ring after they are closed.
-        self._ear, self._button = socket.socketpair()
-        self._ear.setblocking(False)
-        self._button.setblocking(False)
-        self.pipe = self._ear.fileno()
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.pipe = self._reader.fileno()
         self._has_jobs = self._has_news = False
 
     def jobs(self) -> None:
@@ -24,9 +24,9 @@ class Wakeup:
         self._has_news = True
         self.ring()
 
-    def answer(self) -> None:
+    def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._ear.recv(4096)
+            self._reader.recv(4096)
 
     def take(self) -> tuple[bool, bool]:
         """Whether there are jobs, and news. A ring that races with this is about the past."""
@@ -38,9 +38,9 @@ class Wakeup:
         return has_jobs, has_news
 
     def close(self) -> None:
-        self._button.close()
-        self._ear.close()
+        self._writer.close()
+        self._reader.close()
 
     def ring(self) -> None:
         with contextlib.suppress(OSError):
-            self._button.send(b"!")
+            self._writer.send(b"!")

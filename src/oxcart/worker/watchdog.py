@@ -1,6 +1,5 @@
 """Deadlines that must hold even while the supervisor is waiting for the store."""
 
-import math
 import threading
 from time import monotonic
 
@@ -33,11 +32,10 @@ class Watchdog:
 
     def _enforce(self, runner: RunnerHandle, now: float) -> None:
         deadline, seq = runner.deadlines.first_due()
-        give_up_at = min([at for _, at in list(runner.aborts.values())], default=math.inf)
         if now > deadline + KILL_AFTER and not runner.was_killed:
             runner.overdue = seq
             runner.kill()
-        elif now > runner.kill_at or (now > give_up_at and runner.ignores_an_abort(now)):
+        elif now > runner.kill_at or runner.ignores_an_abort(now):
             runner.kill()
         elif now > deadline or runner.aborts:
             runner.interrupt()

@@ -4,7 +4,7 @@ import logging
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -32,6 +32,8 @@ class WorkerView:
     """Has the supervisor ask the store for news. Safe on any thread."""
     nudge: Callable[[], None]
     """Has the supervisor go round its loop. Safe on any thread."""
+    hand_back: Callable[[Collection[str]], None]
+    """Stops those of these jobs that this worker holds, and queues them again uncharged."""
 
 
 class Chore(ABC):

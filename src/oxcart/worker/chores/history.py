@@ -38,7 +38,7 @@ class HistoryWriter(Chore):
         super().__init__(worker)
         self.next_at = math.inf
         self._periods: dict[int, Period] = {}
-        self._is_sample_owed = False
+        self._owes_sample = False
 
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         if moves:
@@ -47,14 +47,14 @@ class HistoryWriter(Chore):
             _time(period, claims, moves)
         elif not any(offer.claims for offer in exchanged.offers):
             return
-        self._is_sample_owed = True
+        self._owes_sample = True
         if self.next_at == math.inf:
             self.next_at = monotonic() + self._until_next_write()
 
     def run(self) -> float:
-        if self._is_sample_owed or self._periods:
+        if self._owes_sample or self._periods:
             self._write()
-        return self._until_next_write() if self._is_sample_owed else math.inf
+        return self._until_next_write() if self._owes_sample else math.inf
 
     def close(self) -> None:
         if self._periods:
@@ -63,12 +63,12 @@ class HistoryWriter(Chore):
     def _write(self) -> None:
         # Charts must hold nothing up, and a write that may have landed must not be repeated.
         with contextlib.suppress(StoreError):
-            self._sound()
+            self._sample_depth()
             if self._periods:
                 self.engine.store.apply(adding(self.engine.store, self._periods))
         self._periods = {}
 
-    def _sound(self) -> None:
+    def _sample_depth(self) -> None:
         """Note the depth of the queues, unless a worker has done so lately."""
         store, now = self.engine.store, self._now()
         record = store.get([DEPTH_SAMPLE]).get(DEPTH_SAMPLE)
@@ -88,7 +88,7 @@ class HistoryWriter(Chore):
         )
         self._period(now - SETTLES_IN).depth = jobs[State.QUEUED]
         # Behind long jobs nothing ends, and that is just when queues grow.
-        self._is_sample_owed = jobs[State.RUNNING] > 0
+        self._owes_sample = jobs[State.RUNNING] > 0
 
     def _period(self, time: float) -> Period:
         start = FINEST.start_of(time)
