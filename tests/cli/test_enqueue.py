@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pytest
 
 from oxcart import App, InvalidArguments
-from oxcart.cli.values import job_arguments
+from oxcart.cli.parsing import job_arguments
 
 
 class Size(Enum):
@@ -97,6 +97,12 @@ def test_waiting_gives_the_result_or_the_error(oxcart, shop):
         failed = oxcart("enqueue", "refuse", "reason=closed", "--wait", status=1)
     assert failed.stdout == ""
     assert failed.stderr.endswith("ValueError: closed\n")
+
+
+def test_a_result_is_printed_as_text(oxcart, project):
+    shop = project.create("@app.task\ndef shout():\n    return '\\x1b[2J redis://:hunter2@cache'")
+    with shop.app.worker():
+        assert oxcart("enqueue", "shout", "--wait").stdout == "\\x1b[2J redis://:***@cache\n"
 
 
 def test_a_wait_that_runs_out_says_why_and_keeps_the_job(oxcart, shop):

@@ -1,5 +1,7 @@
 """`status`, `jobs`, `pause`, `resume` and `migrate`."""
 
+from urllib.parse import urlsplit
+
 import pytest
 
 from oxcart import Paused
@@ -70,6 +72,14 @@ def test_users_text_is_shown_as_text_and_secrets_are_masked(oxcart, shop):
     assert oxcart.json(*show, "--reveal")["args"]["login"] == {"apiKey": "swordfish"}
 
 
+def test_no_command_repeats_the_stores_password(oxcart, project, postgres_url):
+    project.create(SHOP, postgres_url)
+    for command in ("migrate", "status", "top", "worker --burst --log-level debug"):
+        ran = oxcart(*command.split())
+        assert ":***@" in ran.stdout + ran.stderr
+        assert urlsplit(postgres_url).password not in ran.stdout + ran.stderr
+
+
 def test_with_no_terminal_nothing_is_destroyed(oxcart, shop):
     done, failed = shop.add.enqueue(1), shop.refuse.enqueue()
     drain(shop.app)
@@ -101,6 +111,14 @@ def test_by_id(oxcart, shop):
     outcome = oxcart.json("jobs", "replay", first.id, second.id, "--yes", status=1)
     assert outcome == {"replayed": 1, "refused": {second.id: "it is still queued"}}
     assert states(first, second) == ["queued", "queued"]
+
+
+def test_cancelling_a_batch_by_a_filter_takes_its_members(oxcart, shop):
+    with shop.app.batch(then=shop.refuse.prepare()) as batch:
+        for number in range(3):
+            batch.add(shop.add.prepare(number))
+    assert oxcart.json("jobs", "cancel", "--state", "waiting", "--yes")["cancelled"] == 4
+    assert batch.info().cancelled == 3
 
 
 def test_replaying_a_parent_with_the_child_that_it_failed(oxcart, shop):

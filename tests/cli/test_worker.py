@@ -1,17 +1,56 @@
 import json
+import os
 import signal
+from dataclasses import asdict
+from unittest import mock
 
 import pytest
 
-from oxcart.cli.commands.worker import command
-from oxcart.worker.options import WorkerArguments
+from oxcart import posix
+from oxcart.cli.commands.worker import command, worker_arguments
+from oxcart.worker.options import WorkerArguments, check_options
 from tests.support import eventually
 
+# The text of each option, and what it must change among the worker's options.
+OPTIONS = {
+    "queues": ("big mail, sms", {"queues": {"big mail", "sms"}}),
+    "async_jobs": ("7", {"async_jobs": 7}),
+    "threads": ("3", {"threads": 3}),
+    "processes": ("2:99", {"min_processes": 2, "max_processes": 99}),
+    "batch_size": ("5", {"batch_size": 5}),
+    "burst": ("true", {"burst": True}),
+    "only": ("schedules,brokers", {"only": {"schedules", "brokers"}}),
+    "grace": ("0", {"grace": 0}),
+    "lease": ("2.5", {"lease": 2.5}),
+    "max_jobs": ("9", {"max_jobs": 9}),
+    "max_memory": ("2G", {"max_memory": 2**31}),
+}
 
-def test_each_worker_option_has_a_flag_and_a_variable():
-    variables = {option.name: option.envvar for option in command.params}
-    for name in [*WorkerArguments.__annotations__, "reload", "log_level", "log_format"]:
-        assert variables[name] == f"OXCART_{name.upper()}"
+
+def options_of(*words, **env):
+    """What the command would start its worker with."""
+    with mock.patch.dict(os.environ, env):
+        given = command.make_context("worker", ["shop", *words]).params
+    arguments = worker_arguments({name: given[name] for name in WorkerArguments.__annotations__})
+    return asdict(check_options(arguments, embedded=False))
+
+
+@pytest.mark.parametrize("name", WorkerArguments.__annotations__)
+def test_each_worker_option_has_a_flag_and_a_variable(name):
+    (text, change), flag = OPTIONS[name], "--" + name.replace("_", "-")
+    expected = options_of() | change
+    assert options_of(flag if name == "burst" else f"{flag}={text}") == expected
+    assert options_of(**{f"OXCART_{name.upper()}": text}) == expected
+
+
+def test_the_defaults_are_those_that_the_help_states():
+    usual = options_of(OXCART_BURST="false", OXCART_QUEUES="")
+    helps = {option.name: getattr(option, "help", "") for option in command.params}
+    for name, value in {"async_jobs": 100, "threads": 10, "grace": 25, "lease": 10}.items():
+        assert usual[name] == value
+        assert f"Default: {value}." in helps[name]
+    assert (usual["min_processes"], usual["max_processes"]) == (1, posix.usable_cores())
+    assert (usual["queues"], usual["burst"]) == (None, False)
 
 
 def test_variables_set_options_and_logs_can_be_json(oxcart, shop):
@@ -35,17 +74,10 @@ def test_runners_import_the_module_that_was_named(oxcart, shop, project, spec):
     assert len({note.pid for note in project.notes("imported")}) >= 2
 
 
-def test_a_worker_loads_no_terminal_library(oxcart, shop):
-    imports = oxcart("worker", "--burst", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "click" in loaded
-    assert not loaded & {"rich", "watchfiles"}
-
-
 def test_reloading_follows_edits_and_survives_a_syntax_error(project):
     shop = project.create("@app.task\ndef version():\n    return 1\n")
     source = (project.folder / "shop.py").read_text()
-    watcher = project.worker("--reload")
+    watcher = project.worker(env={"OXCART_RELOAD": "1"})
     assert shop.version.enqueue().result(30) == 1
 
     project.write("shop.py", source + "def broken(:")

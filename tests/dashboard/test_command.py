@@ -2,12 +2,13 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
 import pytest
 from click.testing import CliRunner
 
+from oxcart import App
 from oxcart.cli import main
 from oxcart.dashboard import server
 from tests.dashboard.pages import TOKEN, rows
@@ -36,21 +37,35 @@ def running(*arguments, token=None):
             p.kill()
 
 
+@pytest.fixture
+def command(sqlite_url):
+    """For a store with one job, whose id is `login`."""
+    with closing(App("shop", sqlite_url)) as app:
+        app.send("log_in", {"password": "hunter2"}, id="login")
+    return ["dashboard", "--url", sqlite_url, "--project", "shop"]
+
+
 @pytest.mark.parametrize("token", [None, TOKEN])
-def test_the_command_serves_a_store_by_its_url(sqlite_url, token):
-    options = ["--token", token] if token else []
-    with running(
-        "dashboard", "--url", sqlite_url, "--project", "shop", *options, token=token
-    ) as web:
-        assert web.get("/api/stats").json()["jobs"]["queued"] == 0
+def test_the_command_serves_a_store_by_its_url(command, token):
+    with running(*command, *(["--token", token] if token else []), token=token) as web:
+        assert web.get("/api/jobs/login").json()["args"] == {"password": "***"}
         assert web.get("/", headers={"authorization": ""}).status_code == 401
+        assert web.get("/", headers={"host": "ops.example"}).status_code == 403
 
 
-def test_a_port_in_use_is_one_clear_error(sqlite_url):
+def test_the_commands_options_reach_the_dashboard(command, monkeypatch):
+    monkeypatch.setenv("OXCART_DASHBOARD_TOKEN", TOKEN)
+    options = ["--read-only", "--reveal", "--allow-host", "ops.example"]
+    with running(*command, *options, token=TOKEN) as web:
+        job = web.get("/api/jobs/login", headers={"host": "ops.example"}).json()
+        assert job["args"] == {"password": "hunter2"}
+        assert web.post("/actions/cancel", data={"job": "login"}).status_code == 403
+
+
+def test_a_port_in_use_is_one_clear_error(command):
     with server.listen("127.0.0.1", 0) as taken:
         port = str(taken.getsockname()[1])
-        options = ["--url", sqlite_url, "--project", "shop", "--port", port]
-        done = CliRunner().invoke(main, ["dashboard", *options])
+        done = CliRunner().invoke(main, [*command, "--port", port])
     assert done.exit_code == 2 and "--port 0 takes any free one" in done.output
 
 

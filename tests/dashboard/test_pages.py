@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import oxcart
 from oxcart import App, Breaker, Limit
-from oxcart.dashboard import asgi, finding, graph
+from oxcart.dashboard import asgi, graph, search
 from oxcart.webhooks import Endpoint, new_secret
 from tests.dashboard.pages import JSON, PAGES, TOKEN, confirmation, next_page, rows, words
 from tests.support import eventually, free_port
@@ -64,7 +64,7 @@ def test_search_by_text_id_and_filters(shop, web):
 
 def test_a_search_stops_at_its_bound_and_can_go_on(shop, web):
     needle = shop.echo.enqueue("needle")
-    shop.app.enqueue_many(shop.echo.prepare("hay") for _ in range(finding.MOST_EXAMINED))
+    shop.app.enqueue_many(shop.echo.prepare("hay") for _ in range(search.MOST_EXAMINED))
     first = web.get("/jobs?q=needle")
     assert "None among these 2,000 jobs" in words(first)
     assert rows(web.get(next_page(first))) == [needle.id]
@@ -125,6 +125,15 @@ def test_a_bulk_action_asks_first_and_spares_later_jobs(shop, web):
     assert rows(web.get("/jobs?state=queued")) == [late.id, other.id]
 
 
+def test_a_child_that_its_parents_replay_revives_counts_as_replayed(shop, web):
+    parent = shop.fail.enqueue("lost")
+    child = shop.echo.using(depends_on=[parent], on_parent_failure="fail").enqueue()
+    shop.drain()
+    form = {"state": "failed", "confirm": "yes"}
+    reply = web.post("/actions/replay", data=form, headers=JSON).json()
+    assert (reply["jobs"], reply["refused"], child.info().state) == (2, 0, "waiting")
+
+
 def test_a_wide_batch_is_drawn_in_part_and_listed_in_full(shop, web):
     with shop.app.batch(then=shop.echo.prepare()) as batch:
         for number in range(120):
@@ -149,7 +158,7 @@ def test_a_graph_runs_left_to_right_and_a_long_chain_is_cut(shop):
     boxes = sorted(drawing.boxes, key=lambda box: box.x)
     assert [box.row.id for box in boxes] == [job.id for job in chain[4:17]]
     assert len({box.x for box in boxes}) == len(boxes)
-    assert (boxes[0].goes_on, boxes[-1].goes_on) == (["parents"], ["children"])
+    assert (boxes[0].cut_off, boxes[-1].cut_off) == (["parents"], ["children"])
 
 
 def test_schedules_show_their_next_runs_and_can_be_paused(shop, web):

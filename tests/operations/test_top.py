@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 from rich.console import Console, Group
 
-from oxcart.cli import topview
 from oxcart.cli.overview import read_overview
+from oxcart.cli.rendering.overview import draw
 from tests.cli.conftest import SHOP, drain
 from tests.support import eventually
 from tests.support.proxy import FaultProxy
@@ -37,7 +37,7 @@ def test_every_section_fits_the_screen(shop, width, height):
     drain(shop.app)
     shop.app.pause(queue="mail")
     overview, console = read_overview(shop.app.engine, False), Console(width=width)
-    lines = console.render_lines(Group(*topview.draw(overview, width, height, False)))
+    lines = console.render_lines(Group(*draw(overview, width, height, False)))
     assert len(lines) == height
     starts = {"".join(segment.text for segment in line)[:3] for line in lines}
     assert {"Que", "Tas", "Pau", "Fai"} <= starts

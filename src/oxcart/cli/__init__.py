@@ -1,55 +1,58 @@
 """The `oxcart` command."""
 
-import importlib
-import keyword
+import pkgutil
 from typing import Any
 
 import click
 
-from oxcart.cli.failures import Failure
+from oxcart.cli.errors import CommandError
 from oxcart.errors import OxcartError
 
-COMMANDS = (
-    "demo",
-    "worker",
-    "enqueue",
-    "status",
-    "top",
-    "jobs",
-    "pause",
-    "resume",
-    "schedules",
-    "dashboard",
-    "health",
-    "migrate",
-    "export",
-    "import",
-)
-"""Each is the `command` of the module with its name in `oxcart.cli.commands`. A name that Python
-reserves takes an underscore there, as in `import_`."""
+COMMANDS = {
+    "demo": ("demo:command", "Watch real work survive an error and a crash."),
+    "worker": ("worker:command", "Run jobs."),
+    "enqueue": ("enqueue:command", "Store a job, and wait for its result if asked."),
+    "status": ("status:command", "Show queues, workers, pauses and open breakers."),
+    "top": ("top:command", "Watch the same live, with throughput and failures."),
+    "jobs": ("jobs:command", "List, show, replay, cancel and purge jobs."),
+    "pause": ("pausing:pause", "Pause a queue, task, schedule or webhook."),
+    "resume": ("pausing:resume", "Undo a pause."),
+    "schedules": ("schedules:command", "List schedules, run one now, or remove one."),
+    "dashboard": ("dashboard:command", "Serve the web dashboard."),
+    "health": ("health:command", "Exit 0 if this host's workers are well."),
+    "migrate": ("migrate:command", "Create or upgrade the store's tables."),
+    "export": ("backup:export", "Copy all jobs, schedules and endpoints to a file."),
+    "import": ("backup:import_", "Add what an export holds to the store."),
+}
+"""Where each is in `oxcart.cli.commands`, and its line in the help."""
 
 
-class _Commands(click.Group):
-    """Imports only the command that is run, so that a worker does not carry the others' weight."""
+class _LazyGroup(click.Group):
+    """Holds a placeholder for each command, and imports only the one that is run."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return list(self.commands)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        module = cmd_name + "_" * keyword.iskeyword(cmd_name)
-        command: click.Command = importlib.import_module(f"oxcart.cli.commands.{module}").command
-        return command
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        command = pkgutil.resolve_name(f"oxcart.cli.commands.{COMMANDS[name][0]}") if name else None
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except OxcartError as error:
-            raise Failure.of(error) from None
+            raise CommandError.of(error) from None
 
 
-@click.group("oxcart", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    "oxcart",
+    cls=_LazyGroup,
+    commands=[click.Command(name, short_help=line) for name, (_, line) in COMMANDS.items()],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="oxcart")
 def main() -> None:
     """Run, enqueue and look after background jobs."""

@@ -13,7 +13,7 @@ from oxcart.app import App
 from oxcart.errors import ConfigurationError, OxcartError
 from oxcart.modules import import_file, place_of
 
-_PLUMBING = (
+_NOT_USERS_CODE = (
     f"{Path(oxcart.__file__).parent}/",
     f"{Path(importlib.__file__).parent}/",
     contextmanager.__code__.co_filename,
@@ -100,7 +100,7 @@ def _users_code(what: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         stack = traceback.extract_tb(error.__traceback__)
-        frames = [frame for frame in stack if not frame.filename.startswith(_PLUMBING)]
+        frames = [frame for frame in stack if not frame.filename.startswith(_NOT_USERS_CODE)]
         if isinstance(error, OxcartError):
             # The line itself may hold the very URL whose password the message leaves out.
             where = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -11,9 +11,9 @@ import click
 from click.core import ParameterSource
 
 from oxcart.app import App
-from oxcart.cli.failures import Exit, Failure
+from oxcart.cli.errors import CommandError, Exit
 from oxcart.cli.loading import load_app
-from oxcart.cli.typos import require_existing_store
+from oxcart.cli.safeguards import require_existing_store, require_reachable_store
 from oxcart.errors import ConfigurationError
 from oxcart.logs import harmless
 from oxcart.stores.urls import store_for
@@ -21,7 +21,7 @@ from oxcart.stores.urls import store_for
 Command = Callable[..., Any]
 
 
-def setting(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
+def env_option(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
     """An option that has a variable too: `--max-jobs` is also `OXCART_MAX_JOBS`."""
     details.setdefault("envvar", "OXCART_" + flag.removeprefix("--").replace("-", "_").upper())
     return click.option(flag, *names, show_envvar=True, **details)
@@ -39,46 +39,35 @@ reveal_option = click.option("--reveal", is_flag=True, help="Do not mask secrets
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
-def with_app(command: Command) -> Command:
-    """Give a command the options that choose an app, and that `App` as its first argument."""
-    return _with_app(command, any_project=None)
+def with_app(
+    creates_store: bool = False, default_project: str | None = None
+) -> Callable[[Command], Command]:
+    """Give a command the options that choose an app, and that `App` as its first argument.
 
+    Unless it `creates_store`, the command refuses a URL whose file or folder is not there.
+    """
 
-def with_existing_app(command: Command) -> Command:
-    """Like `with_app`, for a command that has no business making the store that a URL names."""
-    return _with_app(command, any_project=None, must_exist=True)
+    def decorate(command: Command) -> Command:
+        @env_option(
+            "--app", "-A", "spec", metavar="MODULE[:APP]", help="The app's module, or FILE.py."
+        )
+        @url_option
+        @env_option(
+            "--project",
+            default=default_project,
+            metavar="NAME",
+            help="With --url: reach jobs without the app's code.",
+        )
+        @environment_option
+        @functools.wraps(command)
+        def run(**options: Any) -> Any:
+            named = [options.pop(name) for name in ("spec", "url", "project", "environment")]
+            with closing(_chosen_app(creates_store, *named)) as app:
+                return command(app, **options)
 
+        return run
 
-def with_store(command: Command) -> Command:
-    """Like `with_app`, for a command about a whole store, which therefore needs no project."""
-    return _with_app(command, any_project="oxcart")
-
-
-def _with_app(command: Command, any_project: str | None, must_exist: bool = False) -> Command:
-    @setting("--app", "-A", "spec", metavar="MODULE[:APP]", help="The app's module, or FILE.py.")
-    @url_option
-    @setting("--project", metavar="NAME", help="With --url: reach jobs without the app's code.")
-    @environment_option
-    @functools.wraps(command)
-    def run(
-        spec: str | None, url: str | None, project: str | None, environment: str | None, **rest: Any
-    ) -> Any:
-        if _is_typed("project"):
-            if _is_typed("spec"):
-                raise ConfigurationError("Give either --app, or --url and --project; not both")
-            spec = None
-        project = project or any_project
-        # What an app prints while it is imported must not end up in a command's JSON.
-        with redirect_stdout(sys.stderr):
-            app = open_app(spec, url, environment) if spec else _bare_app(project, url, environment)
-        _require_reachable(app)
-        # An app's own store is no typo: it is just not there before the first job.
-        if must_exist and (url or not spec):
-            require_existing_store(app)
-        with closing(app):
-            return command(app, **rest)
-
-    return run
+    return decorate
 
 
 def open_app(spec: str, url: str | None, environment: str | None) -> App:
@@ -102,8 +91,29 @@ def confirm(action: str, yes: bool) -> None:
     if yes:
         return
     if not (sys.stdin and sys.stdin.isatty()):
-        raise Failure(f"{action}? There is no terminal to ask on; add --yes", Exit.BAD_INPUT)
+        raise CommandError(f"{action}? There is no terminal to ask on; add --yes", Exit.BAD_INPUT)
     click.confirm(harmless(f"{action}?"), abort=True, err=True)
+
+
+def _chosen_app(
+    creates_store: bool,
+    spec: str | None,
+    url: str | None,
+    project: str | None,
+    environment: str | None,
+) -> App:
+    if _is_typed("project"):
+        if _is_typed("spec"):
+            raise ConfigurationError("Give either --app, or --url and --project; not both")
+        spec = None
+    # What an app prints while it is imported must not end up in a command's JSON.
+    with redirect_stdout(sys.stderr):
+        app = open_app(spec, url, environment) if spec else _bare_app(project, url, environment)
+    require_reachable_store(app)
+    # An app's own store is no typo: it is just not there before the first job.
+    if not creates_store and (url or not spec):
+        require_existing_store(app)
+    return app
 
 
 def _bare_app(project: str | None, url: str | None, environment: str | None) -> App:
@@ -113,16 +123,6 @@ def _bare_app(project: str | None, url: str | None, environment: str | None) -> 
             "Say which app: give --app MODULE[:APP] (or set OXCART_APP), or --url and --project"
         )
     return App(project, url, environment=environment)
-
-
-def _require_reachable(app: App) -> None:
-    """A command would see a private store as empty, and whatever it wrote there would be lost."""
-    store = app.engine.backend
-    if not store.shared and "snapshot=" not in store.describe():
-        raise ConfigurationError(
-            f"{store.describe()} lives inside one process, where this command cannot reach it. "
-            "Give the app a store that processes share, such as sqlite:///jobs.db"
-        )
 
 
 def _is_typed(parameter: str) -> bool:

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from oxcart.dashboard.charts import PERCENTILES
 from oxcart.engine.core import Engine
-from oxcart.engine.history import Histogram, merged, percentile, read_history
+from oxcart.engine.history import Histogram, percentile, read_history
 from oxcart.engine.info import describe
 from oxcart.engine.stats import Stats, gather
 from oxcart.masking import plain_job
@@ -14,7 +15,6 @@ from oxcart.model import JobFilter, State
 RATE_OVER = 10
 """In seconds."""
 FAILURES = 8
-PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
 
 class Flow(Struct, frozen=True):
@@ -49,7 +49,7 @@ class Overview(Struct, frozen=True, kw_only=True):
 def read_overview(engine: Engine, reveal: bool) -> Overview:
     store = engine.store
     history, now = read_history(store), datetime.fromtimestamp(store.now(), UTC)
-    total = merged(0, history.periods)
+    total = history.total()
 
     def flow(outcome: str) -> Flow:
         series = [getattr(period, outcome) for period in history.periods]

@@ -17,19 +17,19 @@ from oxcart.modules import place_of
 
 log = logging.getLogger("oxcart.reload")
 
-LIFELINE = "_OXCART_WATCHER_PIPE"
-TURN_MS = 100
+PIPE_VARIABLE = "_OXCART_WATCHER_PIPE"
+POLL_MS = 100
 
 
 def follow_watcher() -> bool:
     """If a watcher started this process, arrange to stop when the watcher dies, and say so."""
-    if LIFELINE not in os.environ:
+    if PIPE_VARIABLE not in os.environ:
         return False
-    lifeline = int(os.environ.pop(LIFELINE))
-    os.set_inheritable(lifeline, False)
+    pipe = int(os.environ.pop(PIPE_VARIABLE))
+    os.set_inheritable(pipe, False)
 
     def stop_at_its_end() -> None:
-        os.read(lifeline, 1)
+        os.read(pipe, 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_at_its_end, name="oxcart-watcher", daemon=True).start()
@@ -39,7 +39,8 @@ def follow_watcher() -> bool:
 class Watcher:
     def __init__(self, spec: str) -> None:
         self._folders = _folders(spec.partition(":")[0])
-        self._lifeline, self._held_end = os.pipe()
+        # The write end is never used: it closes when this process dies.
+        self._pipe, _ = os.pipe()
         self._worker: subprocess.Popen[bytes] | None = None
         self._is_stopping = False
 
@@ -54,7 +55,7 @@ class Watcher:
         turns = watchfiles.watch(
             *self._folders,
             watch_filter=watchfiles.PythonFilter(),
-            rust_timeout=TURN_MS,
+            rust_timeout=POLL_MS,
             yield_on_timeout=True,
             ignore_permission_denied=True,
         )
@@ -82,8 +83,8 @@ class Watcher:
         worker = subprocess.Popen(
             [sys.executable, *sys.orig_argv[1:]],
             # Cached bytecode would hide a second edit of the same size within one second.
-            env=os.environ | {LIFELINE: str(self._lifeline), "PYTHONDONTWRITEBYTECODE": "1"},
-            pass_fds=[self._lifeline],
+            env=os.environ | {PIPE_VARIABLE: str(self._pipe), "PYTHONDONTWRITEBYTECODE": "1"},
+            pass_fds=[self._pipe],
             # Otherwise it would get each Ctrl-C twice, which cuts the grace short.
             start_new_session=True,
         )

@@ -1,12 +1,11 @@
 """The dashboard: pages that show what is in a store, and buttons that steer it.
 
-A request passes the `guard`, is routed by `site` to one of the `pages` or `actions`, and comes back
+A request passes the `guard`, is led by `routes` to one of the `pages` or `actions`, and comes back
 as HTML from `templates`. The browser keeps a page live by fetching it again.
 """
 
 from __future__ import annotations
 
-import secrets
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -35,14 +34,15 @@ def asgi(
 ) -> ASGIApp:
     """The dashboard of `app`, to serve by itself or to mount under any path.
 
-    A visitor needs the `token`, or a yes from `auth(request)`. With neither, a token is made and
+    A user needs the `token`, or a yes from `auth(request)`. With neither, a token is made and
     printed. `hosts` are the names that it is reached by, besides loopback and the server's own
     address. `reveal` turns off the masking of secrets.
     """
     with needs_extra("dashboard"):
         from oxcart.dashboard.guard import Guard
-        from oxcart.dashboard.site import site
-        from oxcart.dashboard.visit import Dashboard
+        from oxcart.dashboard.routes import web_app
+        from oxcart.dashboard.sessions import new_token
+        from oxcart.dashboard.view import Dashboard
 
     if not isinstance(app, App):
         raise ConfigurationError("asgi takes an App. With only a URL, pass App(project, url)")
@@ -52,8 +52,4 @@ def asgi(
         token = new_token()
         print(f"The token of the {app.project} dashboard is {token}", file=sys.stderr, flush=True)
     dashboard = Dashboard(app, read_only, reveal)
-    return Guard(site(dashboard), token, auth, checks.names("hosts", hosts))
-
-
-def new_token() -> str:
-    return secrets.token_urlsafe(24)
+    return Guard(web_app(dashboard), token, auth, checks.names("hosts", hosts))

@@ -3,67 +3,67 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 from starlette.responses import JSONResponse, Response
 
 from oxcart import checks
-from oxcart.dashboard import web
-from oxcart.dashboard.bulk import Choice
+from oxcart.dashboard import search, web
 from oxcart.dashboard.formats import counted
-from oxcart.dashboard.visit import Visit
-from oxcart.engine import actions
-from oxcart.model import ENDED, JobRow, State
-from oxcart.policy.ledger import read_terms
+from oxcart.dashboard.selection import UNFINISHED, Selection
+from oxcart.dashboard.view import View
+from oxcart.errors import ConfigurationError
+from oxcart.model import ENDED, State
 
-Action = Callable[[Visit, QueryParams], Response]
+Action = Callable[[View, QueryParams], Response]
 
-UNFINISHED = frozenset(State) - ENDED
+PAGES_COUNTED = 10
 
 
-def pause(visit: Visit, form: QueryParams) -> Response:
+def pause(view: View, form: QueryParams) -> Response:
     kind, name = _target(form)
     options: dict[str, Any] = {kind: name, "mode": form.get("mode")}
-    visit.app.pause(**options)
-    return _done(visit, form, f"Paused {kind} {name}")
+    view.app.pause(**options)
+    return _done(view, form, f"Paused {kind} {name}")
 
 
-def resume(visit: Visit, form: QueryParams) -> Response:
+def resume(view: View, form: QueryParams) -> Response:
     kind, name = _target(form)
-    was_paused = visit.app.resume(**{kind: name})
-    return _done(visit, form, f"Resumed {kind} {name}" if was_paused else f"{name} was not paused")
+    was_paused = view.app.resume(**{kind: name})
+    return _done(view, form, f"Resumed {kind} {name}" if was_paused else f"{name} was not paused")
 
 
-def run_now(visit: Visit, form: QueryParams) -> Response:
+def run_now(view: View, form: QueryParams) -> Response:
     name = form.get("name", "")
-    job = visit.app.schedules.run_now(name)
-    return _done(visit, form, f"Made a job of schedule {name}", visit.url.job(job.id), job=job.id)
+    job = view.app.schedules.run_now(name)
+    return _done(view, form, f"Made a job of schedule {name}", view.url.job(job.id), job=job.id)
 
 
-def cancel(visit: Visit, form: QueryParams) -> Response:
+def cancel(view: View, form: QueryParams) -> Response:
     if id := form.get("job"):
-        did = visit.app.job(id).cancel()
-        return _done(visit, form, "Cancelled the job" if did else "It had ended", jobs=int(did))
-    choice = Choice(visit, form, UNFINISHED)
+        did = view.app.job(id).cancel()
+        return _done(view, form, "Cancelled the job" if did else "It had ended", jobs=int(did))
+    selection = _selection(view, form, UNFINISHED)
     if "confirm" not in form:
-        return _ask_first(visit, form, "cancel", choice)
-    jobs = sum(_cancel(visit, page) for page in choice.pages())
-    return _done(visit, form, f"Cancelled {counted(jobs, 'job')}", jobs=jobs)
+        return _ask_first(view, form, "cancel", selection)
+    jobs = selection.cancel()
+    return _done(view, form, f"Cancelled {counted(jobs, 'job')}", jobs=jobs)
 
 
-def replay(visit: Visit, form: QueryParams) -> Response:
+def replay(view: View, form: QueryParams) -> Response:
     if id := form.get("job"):
-        visit.app.job(id).replay()
-        return _done(visit, form, "Replayed the job", jobs=1)
-    choice = Choice(visit, form, ENDED)
+        view.app.job(id).replay()
+        return _done(view, form, "Replayed the job", jobs=1)
+    selection = _selection(view, form, ENDED)
     if "confirm" not in form:
-        return _ask_first(visit, form, "replay", choice)
-    jobs, refused, reason = 0, 0, ""
-    for page in choice.pages():
-        refusals = actions.replay(visit.engine, [row.id for row in page])
-        jobs, refused = jobs + len(page) - len(refusals), refused + len(refusals)
-        reason = reason or next(iter(refusals.values()), "")
-    rest = f". Passed over {refused:,}; for the first, {reason}" if refused else ""
-    return _done(visit, form, f"Replayed {counted(jobs, 'job')}{rest}", jobs=jobs, refused=refused)
+        return _ask_first(view, form, "replay", selection)
+    jobs, refusals = selection.replay()
+    message = f"Replayed {counted(jobs, 'job')}"
+    if refusals:
+        message += (
+            f". Passed over {len(refusals):,}; for the first, {next(iter(refusals.values()))}"
+        )
+    return _done(view, form, message, jobs=jobs, refused=len(refusals))
 
 
 ACTIONS: dict[str, Action] = {
@@ -80,25 +80,36 @@ def _target(form: QueryParams) -> tuple[str, str]:
     return kind, checks.name("name", form.get("name", ""))
 
 
-def _cancel(visit: Visit, rows: list[JobRow]) -> int:
-    """As with one job, a batch takes its members with it."""
-    batches = [r.id for r in rows if r.state is State.WAITING and read_terms(r.options).is_batch]
-    members = sum(actions.cancel_batch(visit.engine, id) for id in batches)
-    return len(batches) + members + actions.cancel(visit.engine, [row.id for row in rows])
+def _selection(view: View, form: QueryParams, allowed: frozenset[State]) -> Selection:
+    """Jobs by their ids, by a filter, or by having failed `like` another."""
+    ids, which, where = form.getlist("id"), search.filter_in(form), None
+    if like := form.get("like"):
+        example = search.row_of(view, like, bare=True)
+        which = replace(which, states=[State.FAILED], task=example.task)
+        where = search.failed_like(example)
+    if not (ids or which.states):
+        raise ConfigurationError("No jobs were chosen. Tick some, or filter by a state")
+    if not allowed.issuperset(which.states):
+        raise ConfigurationError(f"That cannot be done to {which.states[0]} jobs")
+    asked_ms = web.whole_number(form, "as_of")
+    as_of = view.engine.store.now() if asked_ms is None else asked_ms / 1000
+    which = replace(which, states=which.states or list(allowed))
+    return Selection(view.engine, which, as_of, ids, where)
 
 
-def _ask_first(visit: Visit, form: QueryParams, action: str, choice: Choice) -> Response:
-    tally = choice.tally()
-    if web.wants_json(visit.request):
+def _ask_first(view: View, form: QueryParams, action: str, selection: Selection) -> Response:
+    tally = selection.tally(PAGES_COUNTED)
+    if web.wants_json(view.request):
         detail = f"Send confirm=yes to {action} these jobs"
         asked = {"error": "Not confirmed", "detail": detail, "jobs": tally.jobs.total()}
         return JSONResponse(asked, 409)
-    fields = [*form.multi_items(), ("as_of", str(choice.as_of)), ("confirm", "yes")]
-    back = web.way_back(visit.request, form)
-    return visit.page("confirm", action=action, tally=tally, fields=fields, back=back)
+    asked_ms = int(selection.as_of * 1000) + 1
+    fields = [*form.multi_items(), ("as_of", str(asked_ms)), ("confirm", "yes")]
+    back = web.return_address(view.request, form)
+    return view.render("confirm", action=action, tally=tally, fields=fields, back=back)
 
 
-def _done(visit: Visit, form: QueryParams, message: str, to: str = "", **facts: object) -> Response:
-    if web.wants_json(visit.request):
+def _done(view: View, form: QueryParams, message: str, to: str = "", **facts: object) -> Response:
+    if web.wants_json(view.request):
         return JSONResponse({"message": message, **facts})
-    return visit.redirect(to or web.way_back(visit.request, form), message)
+    return view.redirect(to or web.return_address(view.request, form), message)

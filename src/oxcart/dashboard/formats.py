@@ -1,4 +1,4 @@
-"""Numbers, times and values, as the pages write them."""
+"""Numbers, times and values, as the pages and the command line write them."""
 
 import json
 from datetime import UTC, datetime
@@ -22,7 +22,7 @@ def duration(seconds: float | None) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.0f} {unit}"
     value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1000, "ms")
-    return f"{value:.0f} {unit}" if value >= 10 else f"{value:.2g} {unit}"
+    return f"{value:.0f} {unit}" if value >= 10 else f"{round(value, 3):.2g} {unit}"
 
 
 def relative(time: datetime, now: float) -> str:

@@ -8,6 +8,7 @@ from oxcart.stores.contract import Store
 
 Side = Literal["parents", "children"]
 
+SIDES: tuple[Side, ...] = ("parents", "children")
 GENERATIONS = 3
 WIDEST = 6
 """The most jobs drawn of one generation."""
@@ -19,7 +20,7 @@ class Box(NamedTuple):
     x: int
     y: int
     row: JobRow
-    goes_on: list[Side]
+    cut_off: list[Side]
     """The sides on which it has relatives that are not drawn."""
 
 
@@ -33,7 +34,7 @@ class Drawing(NamedTuple):
     box_height: int = BOX_HEIGHT
 
 
-class _Family:
+class _Subgraph:
     def __init__(self, store: Store, id: str) -> None:
         self._store = store
         self.columns = {id: 0}
@@ -79,21 +80,21 @@ def other_end(edge: Edge, side: Side) -> str:
 
 def draw(store: Store, id: str) -> Drawing | None:
     """`None` for a job that is in no workflow."""
-    family = _Family(store, id)
-    rows = store.read(list(family.columns), bare=True) if family.edges else {}
+    subgraph = _Subgraph(store, id)
+    rows = store.read(list(subgraph.columns), bare=True) if subgraph.edges else {}
     if len(rows) < 2:
         return None
     columns = [
-        [member for member, at in family.columns.items() if at == column and member in rows]
-        for column in sorted(set(family.columns.values()))
+        [member for member, at in subgraph.columns.items() if at == column and member in rows]
+        for column in sorted(set(subgraph.columns.values()))
     ]
-    tallest, sides = max(map(len, columns)), tuple[Side, ...](("parents", "children"))
+    tallest = max(map(len, columns))
     boxes = {
         member: Box(
             MARGIN + across * COLUMN,
             MARGIN + down * ROW + (tallest - len(column)) * ROW // 2,
             rows[member],
-            [side for side in sides if (member, side) in family.cut_off],
+            [side for side in SIDES if (member, side) in subgraph.cut_off],
         )
         for across, column in enumerate(columns)
         for down, member in enumerate(column)
@@ -104,7 +105,7 @@ def draw(store: Store, id: str) -> Drawing | None:
         list(boxes.values()),
         [
             (_curve(boxes[edge.parent], boxes[edge.child]), edge.open)
-            for edge in family.edges
+            for edge in subgraph.edges
             if edge.parent in boxes and edge.child in boxes
         ],
     )

@@ -34,9 +34,9 @@ _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::([0-9]{1,5}))?
 
 class Guard:
     def __init__(
-        self, site: ASGIApp, token: str | None, auth: Auth | None, hosts: Sequence[str]
+        self, inner: ASGIApp, token: str | None, auth: Auth | None, hosts: Sequence[str]
     ) -> None:
-        self._site = site
+        self._inner = inner
         self._sessions = None if token is None else Sessions(token)
         self._auth = auth
         self._authorities = {host.lower() for host in hosts}
@@ -46,7 +46,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._site(scope, receive, send)
+            await self._inner(scope, receive, send)
             return
 
         async def send_with_headers(message: Message) -> None:
@@ -59,11 +59,13 @@ class Guard:
             await send(message)
 
         request = Request(scope, receive)
-        reply = self._refuse_strangers(request) or await self._ask_who(request) or self._site
+        reply = (
+            self._refuse_other_sites(request) or await self._authenticate(request) or self._inner
+        )
         await reply(scope, receive, send_with_headers)
 
-    def _refuse_strangers(self, request: Request) -> Response | None:
-        """Stops other sites from using a visitor's browser: by DNS rebinding, or with a form."""
+    def _refuse_other_sites(self, request: Request) -> Response | None:
+        """Stops other sites from using a user's browser: by DNS rebinding, or with a form."""
         authority = request.headers.get("host", "").lower()
         own_address = (request.scope.get("server") or [None])[0]
         if not (host := _host_in(authority)) or host not in {*self._hosts, own_address}:
@@ -80,7 +82,7 @@ class Guard:
         site = request.headers.get("sec-fetch-site", "none")
         return request.method in ("GET", "HEAD") or site in ("same-origin", "none")
 
-    async def _ask_who(self, request: Request) -> Response | None:
+    async def _authenticate(self, request: Request) -> Response | None:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         if path.startswith(f"{STATIC}/"):
             return None
@@ -90,7 +92,7 @@ class Guard:
             if self._sessions.admits(request):
                 request.scope["oxcart.has_token"] = True
                 return None
-        verdict = await _ask(self._auth, request) if self._auth else False
+        verdict = await _call_auth(self._auth, request) if self._auth else False
         if isinstance(verdict, Response):
             return verdict
         if verdict:
@@ -100,7 +102,7 @@ class Guard:
         return problem(request, 403, "You may not use this dashboard", "Sign in to the site first.")
 
 
-async def _ask(auth: Auth, request: Request) -> object:
+async def _call_auth(auth: Auth, request: Request) -> object:
     verdict = await run_in_threadpool(auth, request)
     return await verdict if inspect.isawaitable(verdict) else verdict
 
@@ -110,7 +112,7 @@ async def _sign_in_or_out(sessions: Sessions, request: Request, path: str) -> Re
         form = await web.read_form(request)
     except ConfigurationError as error:
         return problem(request, 400, "That cannot be done", str(error))
-    back = web.way_back(request, form)
+    back = web.return_address(request, form)
     response = web.see_other(back)
     if path == "/sign-out":
         sessions.end(request, response)

@@ -61,7 +61,7 @@ def render(request: Request, template: str, status: int = 200, /, **context: Any
 
 
 def problem(request: Request, status: int, title: str, detail: str, **context: Any) -> Response:
-    """A refusal or a failure. With no `visit` in the context, it says nothing of the app."""
+    """A refusal or a failure. With no `view` in the context, it says nothing of the app."""
     if web.wants_json(request):
         return JSONResponse({"error": title, "detail": detail}, status)
     return render(request, "problem", status, status=status, title=title, detail=detail, **context)

@@ -8,12 +8,12 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from oxcart.errors import ConfigurationError
+from oxcart.telemetry.address import Address
 
 
 def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=Address(host, port).family)
     except OSError as error:
         raise ConfigurationError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. "
@@ -24,12 +24,12 @@ def listen(host: str, port: int) -> socket.socket:
 def address(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    return f"http://{Address(host, port)}/"
 
 
-def server_for(site: ASGIApp) -> uvicorn.Server:
+def server_for(web_app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        site,
+        web_app,
         log_level="warning",
         access_log=False,
         server_header=False,
@@ -40,8 +40,8 @@ def server_for(site: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(site: ASGIApp, listener: socket.socket) -> None:
+def serve(web_app: ASGIApp, listener: socket.socket) -> None:
     """Returns after Ctrl-C or SIGTERM."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        server_for(site).run([listener])
+        server_for(web_app).run([listener])

@@ -2,6 +2,7 @@
 
 import hmac
 import re
+import secrets
 import time
 
 from starlette.requests import Request
@@ -10,7 +11,11 @@ from starlette.responses import Response
 from oxcart.dashboard.web import set_cookie
 from oxcart.errors import ConfigurationError
 
-LASTS = 7 * 24 * 3600
+SESSION_SECONDS = 7 * 24 * 3600
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
 
 
 class Sessions:
@@ -36,8 +41,8 @@ class Sessions:
         return _same(cookie, self._signed(expiry)) and int(expiry) > time.time()
 
     def begin(self, request: Request, response: Response) -> None:
-        cookie = self._signed(str(int(time.time()) + LASTS))
-        set_cookie(request, response, _cookie_name(request), cookie, LASTS)
+        cookie = self._signed(str(int(time.time()) + SESSION_SECONDS))
+        set_cookie(request, response, _cookie_name(request), cookie, SESSION_SECONDS)
 
     def end(self, request: Request, response: Response) -> None:
         set_cookie(request, response, _cookie_name(request), "", 0)

@@ -25,7 +25,7 @@ def address_of(request: Request) -> str:
     return f"{path}?{query}" if query else path
 
 
-def way_back(request: Request, form: QueryParams) -> str:
+def return_address(request: Request, form: QueryParams) -> str:
     """The page that a form came from, if that is one of the dashboard's."""
     back, home = form.get("back", ""), f"{prefix_of(request)}/"
     return back if _LOCAL_PATH.fullmatch(back) and back.startswith(home) else home

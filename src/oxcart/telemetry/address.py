@@ -1,6 +1,7 @@
 """Where a worker serves its metrics and health."""
 
 import re
+import socket
 from typing import NamedTuple, Self
 
 from oxcart.errors import ConfigurationError
@@ -25,8 +26,8 @@ class Address(NamedTuple):
         return cls(match[1] or match[2] or LOOPBACK, int(match[3]))
 
     @property
-    def is_ipv6(self) -> bool:
-        return ":" in self.host
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

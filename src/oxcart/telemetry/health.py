@@ -2,14 +2,17 @@
 
 import socket
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from oxcart.engine.presence import is_alive, read_presence
 from oxcart.stores.contract import Store
-from oxcart.worker.lease import Lease
 
-LEAST_PATIENCE = 3.0
+if TYPE_CHECKING:
+    from oxcart.worker.lease import Lease
+
+SHORTEST_STALL = 3.0
 """An idle worker asks the store only once a second."""
 
 
@@ -18,18 +21,18 @@ class Health(Struct, frozen=True):
     detail: str
 
 
-def from_within(lease: Lease, exchanged_at: float) -> Health:
+def from_inside(lease: "Lease", exchanged_at: float) -> Health:
     """A worker's own view, which takes no I/O."""
     if not lease.is_fresh:
         return Health(False, f"Worker {lease.worker_id} cannot reach the store")
-    return _of_loop(lease.worker_id, monotonic() - exchanged_at, lease.length)
+    return _loop_health(lease.worker_id, monotonic() - exchanged_at, lease.length)
 
 
 def from_heartbeats(store: Store, any_host: bool) -> Health:
     """On this host, every live worker must be well; on any host, one will do."""
     workers, now, host = store.workers(), store.now(), socket.gethostname()
     verdicts = [
-        _of_loop(worker.id, now - presence.turned_at, worker.lease)
+        _loop_health(worker.id, now - presence.turned_at, worker.lease)
         for worker, presence in zip(workers, map(read_presence, workers), strict=True)
         if is_alive(worker, presence, now) and (any_host or presence.host == host)
     ]
@@ -39,7 +42,7 @@ def from_heartbeats(store: Store, any_host: bool) -> Health:
     return (max if any_host else min)(verdicts, key=lambda verdict: verdict.healthy)
 
 
-def _of_loop(worker: str, still_for: float, lease: float) -> Health:
-    if still_for > max(lease, LEAST_PATIENCE):
+def _loop_health(worker: str, still_for: float, lease: float) -> Health:
+    if still_for > max(lease, SHORTEST_STALL):
         return Health(False, f"The claim loop of {worker} has not turned for {still_for:.0f} s")
     return Health(True, f"Worker {worker} is healthy")

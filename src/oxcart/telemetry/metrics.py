@@ -16,9 +16,9 @@ from prometheus_client.registry import Collector
 
 from oxcart.engine.stats import Stats, gather
 from oxcart.errors import StoreError
+from oxcart.telemetry.attempts import BOUNDS, AttemptCounts
+from oxcart.telemetry.background import BackgroundCall
 from oxcart.telemetry.health import Health
-from oxcart.telemetry.probe import Probe
-from oxcart.telemetry.tally import BOUNDS, Tally
 from oxcart.worker.chores.chore import WorkerView
 
 STORE_TIMEOUT = 3.0
@@ -28,11 +28,13 @@ _EDGES = [*map(str, BOUNDS), "+Inf"]
 
 
 class Metrics(Collector):
-    def __init__(self, worker: WorkerView, tally: Tally, health: Callable[[], Health]) -> None:
+    def __init__(
+        self, worker: WorkerView, attempts: AttemptCounts, health: Callable[[], Health]
+    ) -> None:
         self._worker = worker
-        self._tally = tally
+        self._attempts = attempts
         self._health = health
-        self._stats = Probe(lambda: gather(worker.engine))
+        self._stats = BackgroundCall(lambda: gather(worker.engine))
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -56,7 +58,7 @@ class Metrics(Collector):
         )
         waits = HistogramMetricFamily("oxcart_wait_seconds", "From due to started.", labels=pair)
         runs = HistogramMetricFamily("oxcart_run_seconds", "From started to ended.", labels=pair)
-        for names, series in self._tally.series.copy().items():
+        for names, series in self._attempts.series.copy().items():
             for outcome, count in series.outcomes.copy().items():
                 attempts.add_metric([*names, outcome], count)
             waits.add_metric(names, _buckets(series.waits), series.waited)

@@ -12,9 +12,9 @@ from oxcart.errors import ConfigurationError
 from oxcart.extras import needs_extra
 from oxcart.model import Claim, Exchanged, Move
 from oxcart.telemetry.address import Address
-from oxcart.telemetry.health import Health, from_within
+from oxcart.telemetry.attempts import AttemptCounts
+from oxcart.telemetry.health import Health, from_inside
 from oxcart.telemetry.server import TEXT, Page, Reply, Server
-from oxcart.telemetry.tally import Tally
 from oxcart.worker.chores.chore import Chore, WorkerView
 
 log = logging.getLogger("oxcart.telemetry")
@@ -23,7 +23,7 @@ log = logging.getLogger("oxcart.telemetry")
 class Monitor(Chore):
     def __init__(self, worker: WorkerView, address: Address) -> None:
         super().__init__(worker)
-        self._tally = Tally()
+        self._attempts = AttemptCounts()
         self._exchanged_at = monotonic()
         pages = {"/health": self._health_page, "/metrics": self._metrics_page()}
         self._server = Server(address, pages)
@@ -34,13 +34,13 @@ class Monitor(Chore):
 
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         self._exchanged_at = monotonic()
-        self._tally.add(claims, moves)
+        self._attempts.add(claims, moves)
 
     def close(self) -> None:
         self._server.close()
 
     def _health(self) -> Health:
-        return from_within(self.worker.lease, self._exchanged_at)
+        return from_inside(self.worker.lease, self._exchanged_at)
 
     def _health_page(self, accept: str) -> Reply:
         health = self._health()
@@ -55,5 +55,5 @@ class Monitor(Chore):
             log.warning("Only /health will work: %s", error)
             refusal = Reply(HTTPStatus.NOT_IMPLEMENTED, TEXT, f"{error}\n".encode())
             return lambda accept: refusal
-        metrics = Metrics(self.worker, self._tally, self._health)
+        metrics = Metrics(self.worker, self._attempts, self._health)
         return lambda accept: Reply(HTTPStatus.OK, *metrics.render(accept))

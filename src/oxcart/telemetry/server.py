@@ -1,7 +1,6 @@
-"""The little HTTP server of a worker. It reads nothing but a path, and changes nothing."""
+"""The HTTP server of a worker. It reads nothing but a path, and changes nothing."""
 
 import logging
-import socket
 import threading
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
@@ -35,7 +34,7 @@ class Server(ThreadingTCPServer):
 
     def __init__(self, address: Address, pages: Mapping[str, Page]) -> None:
         self.pages = pages
-        self.address_family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+        self.address_family = address.family
         self._connections: set[object] = set()
         try:
             super().__init__(address, _Handler)

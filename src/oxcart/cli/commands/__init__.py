@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""A module for each command, or pair of commands."""

@@ -6,11 +6,11 @@ import click
 
 from oxcart.app import App
 from oxcart.cli import output
-from oxcart.cli.options import reveal_option, setting, with_app
-from oxcart.dashboard import asgi, new_token
+from oxcart.cli.options import env_option, reveal_option, with_app
+from oxcart.dashboard import asgi
 from oxcart.extras import needs_extra
+from oxcart.telemetry.address import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 PORT = 8765
 
 
@@ -19,13 +19,13 @@ PORT = 8765
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=PORT, help=f"Default: {PORT}; 0 for any."
 )
-@setting("--token", envvar="OXCART_DASHBOARD_TOKEN", help="Default: one is made and printed.")
+@env_option("--token", envvar="OXCART_DASHBOARD_TOKEN", help="Default: one is made and printed.")
 @click.option(
     "--allow-host", "hosts", metavar="NAME", multiple=True, help="A name that it is reached by."
 )
 @click.option("--read-only", is_flag=True, help="Show everything, and change nothing.")
 @reveal_option
-@with_app
+@with_app()
 def command(app: App, /, **options: Any) -> None:
     """Serve the dashboard, until Ctrl-C."""
     serve(app, **options)
@@ -36,11 +36,12 @@ def serve(
 ) -> None:
     with needs_extra("dashboard"):
         from oxcart.dashboard import server
+        from oxcart.dashboard.sessions import new_token
 
     made = new_token()
-    site = asgi(app, token=made if token is None else token, **options)
+    web_app = asgi(app, token=made if token is None else token, **options)
     with server.listen(host, port) as listener:
         # A token that was given is not repeated, since output often ends up in a log.
         link = server.address(listener) + (f"#token={made}" if token is None else "")
         output.say(f"The dashboard of {app.engine.settings.namespace} is at {link}")
-        server.serve(site, listener)
+        server.serve(web_app, listener)

@@ -14,9 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from oxcart import posix
 from oxcart.app import App
 from oxcart.cli import output
-from oxcart.cli.demo.files import generate_logs, is_faithful
-from oxcart.cli.demo.tasks import Archive, Mishap, app, compress
-from oxcart.cli.failures import Failure
+from oxcart.cli.commands.dashboard import serve
+from oxcart.cli.demo.archiver import Archive, Fault, app, compress, generate_logs, is_intact
+from oxcart.cli.errors import CommandError
+from oxcart.cli.rendering import tables
+from oxcart.dashboard import formats
+from oxcart.errors import ConfigurationError
 from oxcart.job import Job
 from oxcart.stores.sqlite import SQLiteStore
 
@@ -32,15 +35,29 @@ def command(files: int, dashboard: bool, port: int) -> None:
 
     It compresses and checksums generated files on all cores, in a temporary folder.
     """
-    # The demo tells of its mishaps in its own words, and cleans up however it is stopped.
+    # The demo tells of its faults in its own words, and cleans up however it is stopped.
     logging.getLogger("oxcart").addHandler(logging.NullHandler())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if dashboard:
-        from oxcart.cli.demo import shop, showroom
+        _run_shop(port)
+    else:
+        _run_archiver(files)
 
-        with _workspace(shop.app):
-            showroom.show(port)
-        return
+
+def _run_shop(port: int) -> None:
+    from oxcart.cli.demo import shop
+
+    with _workspace(shop.app), shop.partner_server() as url:
+        try:
+            shop.add_partner(url)
+        except ConfigurationError as error:
+            output.remark(f"The shop will send no webhooks. {error}")
+        with shop.app.worker(grace=0):
+            output.say("A make-believe shop is taking orders, some of which fail. Ctrl-C ends it")
+            serve(shop.app, port)
+
+
+def _run_archiver(files: int) -> None:
     with _workspace(app) as folder:
         sources = generate_logs(folder, files)
         output.say(f"Generated {files} log files ({_megabytes(sources)}) in {folder}")
@@ -59,8 +76,8 @@ def _workspace(app: App) -> Iterator[Path]:
 
 def _enqueue(sources: list[Path]) -> Jobs:
     count = len(sources)
-    mishaps: dict[int, Mishap] = {count // 4: "error", count // 2: "crash"}
-    jobs = app.enqueue_many(compress.prepare(s, mishaps.get(n)) for n, s in enumerate(sources))
+    faults: dict[int, Fault] = {count // 4: "error", count // 2: "crash"}
+    jobs = app.enqueue_many(compress.prepare(s, faults.get(n)) for n, s in enumerate(sources))
     output.say("Enqueued a job for each, in SQLite. One will raise, and one will kill its process")
     return dict(zip(jobs, sources, strict=True))
 
@@ -68,20 +85,20 @@ def _enqueue(sources: list[Path]) -> Jobs:
 def _work(jobs: Jobs) -> None:
     cores, began = posix.usable_cores(), time.monotonic()
     columns = "Compressing", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with app.worker(processes=cores, grace=0), Progress(*columns, console=output.console()) as bar:
+    with app.worker(processes=cores, grace=0), Progress(*columns, console=tables.console()) as bar:
         for job in bar.track(app.as_completed(jobs), total=len(jobs)):
-            *setbacks, last = job.info().attempts
-            for setback in setbacks:
-                story = f"{jobs[job].name}: {setback.error}. The next attempt {last.outcome}"
-                bar.console.print(output.cell(story, "yellow"))
-    took = output.duration(time.monotonic() - began)
-    output.say(f"Ran {len(jobs)} jobs in {took}, on {output.counted(cores, 'core')}")
+            *failures, last = job.info().attempts
+            for failure in failures:
+                line = f"{jobs[job].name}: {failure.error}. The next attempt {last.outcome}"
+                bar.console.print(tables.cell(line, "yellow"))
+    took = formats.duration(time.monotonic() - began)
+    output.say(f"Ran {len(jobs)} jobs in {took}, on {formats.counted(cores, 'core')}")
 
 
 def _verify(jobs: Jobs) -> None:
     archives = {source: job.result() for job, source in jobs.items()}
-    if wrong := [source.name for source, a in archives.items() if not is_faithful(a, source)]:
-        raise Failure(f"These archives differ from their files: {', '.join(wrong)}")
+    if wrong := [source.name for source, a in archives.items() if not is_intact(a, source)]:
+        raise CommandError(f"These archives differ from their files: {', '.join(wrong)}")
     size = _megabytes([archive.path for archive in archives.values()])
     output.say(f"Verified all {len(archives)} archives ({size}) and checksums against the files")
 

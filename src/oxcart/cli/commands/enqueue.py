@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from oxcart.app import App
-from oxcart.cli import output, values
-from oxcart.cli.failures import Failure
+from oxcart.cli import output, parsing
+from oxcart.cli.errors import CommandError
 from oxcart.cli.options import json_option, reveal_option, with_app
 from oxcart.errors import JobCancelled, JobFailed
 from oxcart.job import Job
@@ -23,18 +23,18 @@ from oxcart.model import State
 @click.option("--args", "document", metavar="JSON", help="Arguments as an object; - reads stdin.")
 @click.option("--queue", metavar="NAME", help="In place of the task's own queue.")
 @click.option("--priority", type=int, metavar="N", help="Higher goes first.")
-@click.option("--delay", type=values.duration, help="Start no sooner, as in 90, 15m or 2h.")
-@click.option("--run-at", type=values.instant, metavar="TIME", help="Start no sooner (ISO 8601).")
-@click.option("--expires", type=values.duration, help="Cancel it unless it starts in this time.")
-@click.option("--timeout", type=values.duration, help="The longest that an attempt may run.")
+@click.option("--delay", type=parsing.duration, help="Start no sooner, as in 90, 15m or 2h.")
+@click.option("--run-at", type=parsing.instant, metavar="TIME", help="Start no sooner (ISO 8601).")
+@click.option("--expires", type=parsing.duration, help="Cancel it unless it starts in this time.")
+@click.option("--timeout", type=parsing.duration, help="The longest that an attempt may run.")
 @click.option("--id", metavar="ID", help="The job's id. Repeating one stores nothing.")
 @click.option("--unique", metavar="KEY", help="Store nothing while a job holds this key.")
 @click.option("--depends-on", metavar="ID", multiple=True, help="A job to complete first.")
 @click.option("--wait", is_flag=True, help="Wait for the job to end, and print its result.")
-@click.option("--wait-timeout", type=values.duration, help="Like --wait, for this long at most.")
+@click.option("--wait-timeout", type=parsing.duration, help="Like --wait, for this long at most.")
 @reveal_option
 @json_option
-@with_app
+@with_app(creates_store=True)
 def command(
     app: App,
     task: str,
@@ -50,9 +50,9 @@ def command(
 
     Values are read by the task's annotations: oxcart enqueue resize path=a.png width=400
     """
-    definition = values.declared_task(app, task) if app.engine.entry_modules else None
+    definition = parsing.declared_task(app, task) if app.engine.entry_modules else None
     signature = definition.signature if definition else None
-    arguments = values.job_arguments(pairs, _read(document), signature)
+    arguments = parsing.job_arguments(pairs, _read(document), signature)
     given = {name: value for name, value in options.items() if value not in (None, ())}
     job = app.send(definition.name if definition else task, arguments, **given)
     if not job.is_new:
@@ -83,7 +83,7 @@ def _follow(job: Job[Any], timeout: float | None, reveal: bool, as_json: bool) -
     if as_json:
         output.print_json(shown)
     if info.state is not State.COMPLETED:
-        raise Failure(f"Job {job.id} has ended as {info.state}: {shown['error']}")
+        raise CommandError(f"Job {job.id} has ended as {info.state}: {shown['error']}")
     if not as_json:
         result = shown["result"]
         output.say(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False))

@@ -12,19 +12,19 @@ import msgspec
 from oxcart import checks
 from oxcart.app import App
 from oxcart.cli import output
-from oxcart.cli.failures import Exit, leave_at_once
-from oxcart.cli.options import Command, json_option, with_existing_app
+from oxcart.cli.errors import Exit, exit_without_closing
+from oxcart.cli.options import Command, json_option, with_app
 from oxcart.errors import StoreError
 from oxcart.masking import mask_text
 from oxcart.telemetry.address import Address
+from oxcart.telemetry.background import BackgroundCall
 from oxcart.telemetry.health import Health, from_heartbeats
-from oxcart.telemetry.probe import Probe
 
 LONGEST_ANSWER = 4096
 
 
 def _or_endpoint(through_store: Command) -> Command:
-    """An endpoint is asked without any app, so this comes before one is looked for."""
+    """An endpoint is asked without any app, so this comes before one is checked for."""
 
     @functools.wraps(through_store)
     def run(endpoint: str | None, timeout: float, as_json: bool, **rest: Any) -> None:
@@ -45,33 +45,33 @@ def _or_endpoint(through_store: Command) -> Command:
 @click.option("--timeout", type=float, default=5, metavar="SECONDS", help="Default: 5.")
 @json_option
 @_or_endpoint
-@with_existing_app
+@with_app()
 def command(app: App, any_host: bool, timeout: float, as_json: bool) -> None:
     """Exit 0 if this host's workers are well.
 
     The status is 1 if none is alive or one's claim loop has stopped, and 3 if the store is away.
     """
 
-    def look() -> Health:
+    def check() -> Health:
         return from_heartbeats(app.engine.store, any_host)
 
-    _report(look, timeout, as_json, "The store is away", Exit.STORE)
+    _report(check, timeout, as_json, "The store is away", Exit.STORE)
 
 
 def _report(
-    look: Callable[[], Health], timeout: float, as_json: bool, silent: str, if_silent: Exit
+    check: Callable[[], Health], timeout: float, as_json: bool, silent: str, if_silent: Exit
 ) -> None:
-    probe = Probe(look)
+    call = BackgroundCall(check)
     try:
-        health, status = probe.ask(timeout), Exit.FAILED
+        health, status = call.ask(timeout), Exit.FAILED
     except (StoreError, OSError, HTTPException) as error:
         health, status = Health(False, mask_text(f"{silent}. {error}")), if_silent
     if as_json:
         output.print_json(health)
     else:
         output.say(health.detail)
-    if probe.is_busy:
-        leave_at_once(status)
+    if call.is_busy:
+        exit_without_closing(status)
     if not health.healthy:
         raise click.exceptions.Exit(status)
 

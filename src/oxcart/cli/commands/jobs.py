@@ -1,20 +1,43 @@
 """`oxcart jobs`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
 
 import click
 
+from oxcart import checks
 from oxcart.app import App
-from oxcart.cli import jobviews, output, selection, typos, values
-from oxcart.cli.failures import Failure
-from oxcart.cli.options import confirm, json_option, reveal_option, with_existing_app, yes_option
-from oxcart.cli.purging import purge_jobs
+from oxcart.cli import output, parsing, safeguards
+from oxcart.cli.errors import CommandError
+from oxcart.cli.options import Command, confirm, json_option, reveal_option, with_app, yes_option
+from oxcart.cli.rendering import tables
+from oxcart.cli.rendering.jobs import details, listing
+from oxcart.dashboard.formats import counted
+from oxcart.dashboard.selection import UNFINISHED, Selection
 from oxcart.engine import actions
+from oxcart.engine.resolver import catch_up, find
+from oxcart.engine.waiting import not_found
 from oxcart.errors import ConfigurationError
 from oxcart.masking import plain_job
 from oxcart.model import ENDED, JobFilter, State
+from oxcart.operations import job_filter
 
-UNFINISHED = tuple(state for state in State if state not in ENDED)
+KINDS_NAMED = 5
+
+
+def _filter_options(states: Collection[State]) -> Callable[[Command], Command]:
+    choices = click.Choice([state.value for state in State if state in states])
+    by_state = click.option("--state", "states", type=choices, multiple=True, help="Repeatable.")
+    by_task = click.option("--task", metavar="NAME", help="Only jobs of this task.")
+    by_queue = click.option("--queue", metavar="NAME", help="Only jobs in this queue.")
+    return lambda command: by_state(by_task(by_queue(command)))
+
+
+def _action_options(states: Collection[State]) -> Callable[[Command], Command]:
+    by_id = click.argument("ids", metavar="[ID]...", nargs=-1)
+    return lambda command: by_id(_filter_options(states)(yes_option(json_option(command))))
 
 
 @click.group("jobs")
@@ -23,32 +46,26 @@ def command() -> None:
 
 
 @command.command("list")
-@selection.filter_options(tuple(State))
+@_filter_options(tuple(State))
 @click.option("--limit", type=int, default=20, metavar="N", help="The most to list. Default: 20.")
 @click.option("--before", metavar="ID", help="Start past this job, for the next page.")
 @reveal_option
 @json_option
-@with_existing_app
+@with_app()
 def list_(
-    app: App,
-    states: Sequence[str],
-    task: str | None,
-    queue: str | None,
-    limit: int,
-    before: str | None,
-    reveal: bool,
-    as_json: bool,
+    app: App, limit: int, before: str | None, reveal: bool, as_json: bool, **filters: Any
 ) -> None:
     """List jobs, newest first."""
-    which = selection.chosen_filter(app, states, task, queue)
+    which = _filter(app, **filters)
     jobs = app.list_jobs(which.states, which.task, which.queue, limit, before)
-    typos.doubt_empty_namespace(app)
+    if not jobs:
+        _warn_of_typos(app, which)
     if as_json:
         output.print_json([plain_job(job, reveal) for job in jobs])
     elif not jobs:
         output.remark("No jobs match")
     else:
-        output.console().print(jobviews.listing(jobs, reveal))
+        tables.console().print(listing(jobs, reveal))
         if len(jobs) == limit:
             output.remark(f"For older jobs, add --before {jobs[-1].id}")
 
@@ -57,152 +74,151 @@ def list_(
 @click.argument("id")
 @reveal_option
 @json_option
-@with_existing_app
+@with_app()
 def show(app: App, id: str, reveal: bool, as_json: bool) -> None:
     """Show a job, with each attempt's traceback."""
     job = app.job(id).info()
     if as_json:
         output.print_json(plain_job(job, reveal))
     else:
-        output.say("\n".join(jobviews.details(job, reveal)))
+        output.say("\n".join(details(job, reveal)))
 
 
 @command.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@selection.filter_options(ENDED)
-@yes_option
-@json_option
-@with_existing_app
-def replay(
-    app: App,
-    ids: Sequence[str],
-    states: Sequence[str],
-    task: str | None,
-    queue: str | None,
-    yes: bool,
-    as_json: bool,
-) -> None:
+@_action_options(ENDED)
+@with_app()
+def replay(app: App, ids: Sequence[str], yes: bool, as_json: bool, **filters: Any) -> None:
     """Run ended jobs again, by id or by filter.
 
     A filter without --state takes failed jobs.
     """
-    _require_one_way(ids, states, task, queue)
-    unfinished = {}
-    if ids:
-        rows = selection.named_jobs(app, ids)
-        unfinished = {row.id: f"it is still {row.state}" for row in rows if row.state not in ENDED}
-        ended = [row for row in rows if row.state in ENDED]
-        _ask(app, "Replay", selection.tally_rows(ended), yes)
-        ids = [row.id for row in ended]
-    else:
-        which = selection.chosen_filter(app, states or [State.FAILED], task, queue)
-        ids = _agreed_ids(app, "Replay", which, yes)
-    refused = actions.replay(app.engine, ids)
-    # A child that failed with its parent is refused, and then revived by the parent's replay.
-    for revived in app.engine.store.unfinished(list(refused)) if refused else ():
-        del refused[revived]
-    _report("replayed", len(ids) - len(refused), unfinished | refused, as_json)
+    _require_one_way(ids, filters)
+    selection = _by_id(app, ids, ENDED) if ids else _by_filter(app, [State.FAILED], filters)
+    refused = _in_wrong_state(selection)
+    replayed, refusals = selection.replay() if _ask(app, "Replay", selection, yes) else (0, {})
+    _report("replayed", replayed, refused | refusals, as_json)
 
 
 @command.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@selection.filter_options(UNFINISHED)
-@yes_option
-@json_option
-@with_existing_app
-def cancel(
-    app: App,
-    ids: Sequence[str],
-    states: Sequence[str],
-    task: str | None,
-    queue: str | None,
-    yes: bool,
-    as_json: bool,
-) -> None:
-    """Cancel jobs, running ones too, by id or by filter."""
-    _require_one_way(ids, states, task, queue)
-    if ids:
-        rows = selection.named_jobs(app, ids)
-        _ask(app, "Cancel", selection.tally_rows(r for r in rows if r.state not in ENDED), yes)
-        late = [r.id for r in rows if r.state in ENDED or not app.job(r.id).cancel()]
-        _report("cancelled", len(rows) - len(late), dict.fromkeys(late, "it has ended"), as_json)
-    else:
-        which = selection.chosen_filter(app, states or UNFINISHED, task, queue)
-        ids = _agreed_ids(app, "Cancel", which, yes)
-        _report("cancelled", actions.cancel(app.engine, ids), {}, as_json)
+@_action_options(UNFINISHED)
+@with_app()
+def cancel(app: App, ids: Sequence[str], yes: bool, as_json: bool, **filters: Any) -> None:
+    """Cancel jobs, running ones too, by id or by filter.
+
+    A batch takes its members with it.
+    """
+    _require_one_way(ids, filters)
+    selection = _by_id(app, ids, UNFINISHED) if ids else _by_filter(app, UNFINISHED, filters)
+    refused = _in_wrong_state(selection)
+    cancelled = selection.cancel() if _ask(app, "Cancel", selection, yes) else 0
+    _report("cancelled", cancelled, refused, as_json)
 
 
 @command.command()
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@selection.filter_options(ENDED)
-@click.option("--older-than", type=values.duration, help="Only jobs that ended this long ago.")
-@yes_option
-@json_option
-@with_existing_app
+@_action_options(ENDED)
+@click.option("--older-than", type=parsing.duration, help="Only jobs that ended this long ago.")
+@with_app()
 def purge(
-    app: App,
-    ids: Sequence[str],
-    states: Sequence[str],
-    task: str | None,
-    queue: str | None,
-    older_than: float | None,
-    yes: bool,
-    as_json: bool,
+    app: App, ids: Sequence[str], older_than: float | None, yes: bool, as_json: bool, **filters: Any
 ) -> None:
     """Delete ended jobs for good, by id or by filter.
 
     Without ids or --state, it takes completed and cancelled jobs, and leaves failed ones.
     """
     if ids:
-        _require_one_way(ids, states, task, queue, older_than)
-        rows = selection.named_jobs(app, ids)
-        _ask(app, "Delete", selection.tally_rows(r for r in rows if r.state in ENDED), yes)
-        kept = purge_jobs(app.engine, rows)
-        _report("deleted", len(rows) - len(kept), kept, as_json)
-        return
-    which = selection.chosen_filter(app, states or [State.COMPLETED, State.CANCELLED], task, queue)
-    # Fixed before asking, so that jobs which end meanwhile are left alone.
-    ended_before = app.engine.store.now() - (older_than or 0)
-    if older_than:
-        tally = selection.tally_ended(app, which, ended_before)
+        _require_one_way(ids, filters | {"older_than": older_than})
+        deleted, refused = _purge_by_id(app, ids, yes)
     else:
-        tally = selection.tally_matching(app, which)
-    _ask(app, "Delete", tally, yes)
-    deleted = actions.purge(app.engine, which, ended_before) if tally else 0
-    if deleted < tally.total():
+        deleted, refused = _purge_by_filter(app, filters, older_than, yes), {}
+    _report("deleted", deleted, refused, as_json)
+
+
+def _purge_by_id(app: App, ids: Sequence[str], yes: bool) -> tuple[int, dict[str, str]]:
+    selection = _by_id(app, ids, ENDED)
+    refused = _in_wrong_state(selection)
+    _ask(app, "Delete", selection, yes)
+    store, ended = app.engine.store, [id for id in selection.ids if id not in refused]
+    deleted = 0
+    # Deleting a failed child can free its parent.
+    while ended and (count := store.delete(ended)):
+        deleted += count
+    for id, row in store.read(ended, bare=True).items():
+        is_needed = row.state in ENDED
+        refused[id] = "a child of it is unfinished or failed" if is_needed else "it was replayed"
+    return deleted, refused
+
+
+def _purge_by_filter(app: App, filters: dict[str, Any], older_than: float | None, yes: bool) -> int:
+    selection = _by_filter(app, [State.COMPLETED, State.CANCELLED], filters)
+    before = selection.as_of - (older_than or 0)
+    if older_than:
+        selection = replace(selection, where=lambda row: (row.ended_at or 0) < before)
+    agreed = _ask(app, "Delete", selection, yes)
+    deleted = actions.purge(app.engine, selection.which, before) if agreed else 0
+    if deleted < agreed:
         output.remark("Jobs whose children are unfinished or failed have been kept")
-    _report("deleted", deleted, {}, as_json)
+    return deleted
 
 
-def _require_one_way(ids: Sequence[str], states: Sequence[str], *filters: object) -> None:
+def _require_one_way(ids: Sequence[str], filters: dict[str, Any]) -> None:
     """So that an empty shell variable in place of an id does not mean every job."""
-    has_filter = bool(states) or any(given is not None for given in filters)
-    if bool(ids) == has_filter:
+    if bool(ids) == any(given not in (None, ()) for given in filters.values()):
         raise ConfigurationError("Choose jobs either by id, or with --state, --task or --queue")
 
 
-def _agreed_ids(app: App, verb: str, which: JobFilter, yes: bool) -> list[str]:
-    """The jobs that matched when the user was asked, and that still do."""
-    tally = selection.tally_matching(app, which)
-    ids = actions.matching_ids(app.engine.store, which) if tally else []
-    _ask(app, verb, tally, yes)
-    if yes or not ids:
-        return ids
-    still_matching = set(actions.matching_ids(app.engine.store, which))
-    return [id for id in ids if id in still_matching]
+def _filter(app: App, states: Collection[str], task: str | None, queue: str | None) -> JobFilter:
+    return job_filter(dict.fromkeys(states), task and parsing.task_name(app, task), queue)
 
 
-def _ask(app: App, verb: str, tally: selection.Tally, yes: bool) -> None:
-    if tally:
-        confirm(f"{verb} {selection.in_words(app, tally)}", yes)
+def _by_id(app: App, ids: Sequence[str], states: Collection[State]) -> Selection:
+    """An unknown id stops the command before it does anything."""
+    rows = find(app.engine, list(filter(checks.is_name, ids)), bare=True)
+    if unknown := [id for id in ids if id not in rows]:
+        raise not_found(unknown[0])
+    return Selection(app.engine, JobFilter(list(states)), math.inf, list(rows))
+
+
+def _by_filter(app: App, usual_states: Collection[State], filters: dict[str, Any]) -> Selection:
+    catch_up(app.engine)
+    which = _filter(app, filters["states"] or usual_states, filters["task"], filters["queue"])
+    return Selection(app.engine, which, app.engine.store.now())
+
+
+def _in_wrong_state(selection: Selection) -> dict[str, str]:
+    """The jobs that were named but are left out, each with the reason."""
+    return {
+        id: "it has ended" if row.state in ENDED else f"it is still {row.state}"
+        for id, row in selection.engine.store.read(selection.ids, bare=True).items()
+        if row.state not in selection.which.states
+    }
+
+
+def _ask(app: App, verb: str, selection: Selection, yes: bool) -> int:
+    """Returns how many jobs the user has agreed to."""
+    jobs = selection.tally().jobs
+    if not jobs:
+        _warn_of_typos(app, selection.which)
+        return 0
+    kinds = [f"{n:,} {state} {task}" for (state, task), n in jobs.most_common(KINDS_NAMED)]
+    rest = ", and others" if len(jobs) > KINDS_NAMED else ""
+    total, namespace = counted(jobs.total(), "job"), app.engine.settings.namespace
+    confirm(f"{verb} {total} of {namespace} ({', '.join(kinds)}{rest})", yes)
+    return jobs.total()
+
+
+def _warn_of_typos(app: App, which: JobFilter) -> None:
+    safeguards.warn_if_namespace_is_empty(app)
+    for kind, name in (("task", which.task), ("queue", which.queue)):
+        if name:
+            safeguards.warn_if_unknown(app, kind, name)
 
 
 def _report(done: str, count: int, refused: dict[str, str], as_json: bool) -> None:
     if as_json:
         output.print_json({done: count, "refused": refused})
     else:
-        output.say(f"{done.capitalize()} {output.counted(count, 'job')}")
+        output.say(f"{done.capitalize()} {counted(count, 'job')}")
         for id, reason in refused.items():
             output.remark(f"{id}: {reason}")
     if refused:
-        raise Failure(f"{output.counted(len(refused), 'job')} could not be {done}")
+        raise CommandError(f"{counted(len(refused), 'job')} could not be {done}")

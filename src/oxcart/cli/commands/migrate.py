@@ -4,12 +4,12 @@ import click
 
 from oxcart.app import App
 from oxcart.cli import output
-from oxcart.cli.options import json_option, with_store
+from oxcart.cli.options import json_option, with_app
 
 
 @click.command("migrate")
 @json_option
-@with_store
+@with_app(creates_store=True, default_project="oxcart")
 def command(app: App, as_json: bool) -> None:
     """Create or upgrade the store's tables.
 

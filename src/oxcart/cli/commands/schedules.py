@@ -4,10 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 import click
+from rich.text import Text
 
 from oxcart.app import App
 from oxcart.cli import output
-from oxcart.cli.options import confirm, json_option, with_existing_app, yes_option
+from oxcart.cli.options import confirm, json_option, with_app, yes_option
+from oxcart.cli.rendering import tables
 from oxcart.schedules import ScheduleInfo, ScheduleNotFound
 
 HEADINGS = ("Name", "Task", "Rule", "Next runs", "Last run", "State")
@@ -27,15 +29,14 @@ def command() -> None:
 @command.command("list")
 @click.option("--runs", type=int, default=3, metavar="N", help="Next runs to show. Default: 3.")
 @json_option
-@with_existing_app
+@with_app()
 def list_(app: App, runs: int, as_json: bool) -> None:
     """List schedules, with each rule in words and its next runs."""
-    app.engine.discovery.import_all()
     schedules = app.schedules.list(runs)
     if as_json:
         output.print_json([_without_arguments(schedule) for schedule in schedules])
     elif schedules:
-        output.console().print(output.table(HEADINGS, map(_row, schedules)))
+        tables.console().print(tables.table(HEADINGS, map(_row, schedules)))
     else:
         output.remark("There are no schedules")
 
@@ -43,10 +44,9 @@ def list_(app: App, runs: int, as_json: bool) -> None:
 @command.command()
 @click.argument("name")
 @json_option
-@with_existing_app
+@with_app()
 def run(app: App, name: str, as_json: bool) -> None:
     """Make a schedule's job now, and print its id. Its ticks do not move."""
-    app.engine.discovery.import_all()
     job = app.schedules.run_now(name)
     if as_json:
         output.print_json({"id": job.id, "is_new": job.is_new})
@@ -57,9 +57,12 @@ def run(app: App, name: str, as_json: bool) -> None:
 @command.command()
 @click.argument("name")
 @yes_option
-@with_existing_app
+@with_app()
 def remove(app: App, name: str, yes: bool) -> None:
-    """Delete a schedule that was added at run time, or that no code declares any more."""
+    """Delete a schedule.
+
+    It must have been added at run time, or be declared by no code any more.
+    """
     if app.schedules.get(name) is None:
         raise ScheduleNotFound(f"There is no schedule {name!r}; `oxcart schedules` lists them")
     confirm(f"Remove schedule {name!r}", yes)
@@ -68,13 +71,12 @@ def remove(app: App, name: str, yes: bool) -> None:
 
 
 def _row(schedule: ScheduleInfo) -> tuple[object, ...]:
-    next_runs = ", ".join(map(output.moment, schedule.next_runs))
     return (
         schedule.name,
         schedule.task,
         schedule.description,
-        output.cell(next_runs or "none", most=len(next_runs) + 4),
-        output.moment(schedule.last_run) if schedule.last_run else "never",
+        Text("\n".join(map(output.local_time, schedule.next_runs)) or "none"),
+        output.local_time(schedule.last_run) if schedule.last_run else "never",
         f"paused ({schedule.paused})" if schedule.paused else schedule.blocked_by or "active",
     )
 

@@ -1,6 +1,8 @@
 """`oxcart top`."""
 
 import logging
+import os
+import select
 import signal
 import sys
 from concurrent.futures import Future
@@ -11,16 +13,17 @@ import click
 from rich.console import Console, Group
 from rich.live import Live
 
-from oxcart import checks
+from oxcart import checks, posix
 from oxcart.app import App
-from oxcart.cli import output, topview
-from oxcart.cli.failures import leave_at_once
-from oxcart.cli.keyboard import keyboard
-from oxcart.cli.options import json_option, reveal_option, with_existing_app
+from oxcart.cli import output
+from oxcart.cli.errors import exit_without_closing
+from oxcart.cli.options import json_option, reveal_option, with_app
 from oxcart.cli.overview import Overview, read_overview
+from oxcart.cli.rendering import tables
+from oxcart.cli.rendering.overview import draw, line
 from oxcart.errors import StoreError
 from oxcart.masking import mask_text
-from oxcart.telemetry.probe import Probe
+from oxcart.telemetry.background import BackgroundCall
 
 TICK = 0.1
 SILENT_AFTER = 3.0
@@ -34,33 +37,31 @@ STORE_SHARE = 0.1
 @click.option("--once", is_flag=True, help="Print one overview and exit, as it does in a pipe.")
 @reveal_option
 @json_option
-@with_existing_app
+@with_app()
 def command(app: App, interval: float, once: bool, reveal: bool, as_json: bool) -> None:
     """Watch throughput, queues, workers and failures. Press q to quit."""
-    interval, console = checks.seconds("--interval", interval), output.console()
+    interval, console = checks.seconds("--interval", interval), tables.console()
     title = f"{app.engine.settings.namespace} on {app.engine.backend.describe()}"
     if as_json:
         output.print_json(read_overview(app.engine, reveal))
     elif once or not (sys.stdout.isatty() and sys.stdin.isatty()) or console.is_dumb_terminal:
         overview, width = read_overview(app.engine, reveal), min(console.width, PRINTED_WIDTH)
         output.say(title)
-        console.print(
-            Group(*topview.draw(overview, width, sys.maxsize, console.options.ascii_only))
-        )
+        console.print(Group(*draw(overview, width, sys.maxsize, console.options.ascii_only)))
     else:
-        probe = Probe(lambda: read_overview(app.engine, reveal))
-        _watch(console, _Feed(probe, interval), title)
-        if probe.is_busy:
-            leave_at_once(0)
+        call = BackgroundCall(lambda: read_overview(app.engine, reveal))
+        _watch(console, _Feed(call, interval), title)
+        if call.is_busy:
+            exit_without_closing(0)
 
 
 class _Feed:
     """The latest overview, and what is keeping a newer one. It never waits for the store."""
 
-    def __init__(self, probe: Probe[Overview], interval: float) -> None:
+    def __init__(self, call: BackgroundCall[Overview], interval: float) -> None:
         self.overview: Overview | None = None
         self.problem: str | None = None
-        self._probe = probe
+        self._call = call
         self._interval = interval
         self._answer: Future[Overview] | None = None
         self._asked_at = self._ask_at = 0.0
@@ -69,7 +70,7 @@ class _Feed:
         now = monotonic()
         if self._answer is None:
             if now >= self._ask_at:
-                self._answer, self._asked_at = self._probe.start(), now
+                self._answer, self._asked_at = self._call.start(), now
         elif self._answer.done():
             self._take(self._answer, now)
         elif now - self._asked_at > SILENT_AFTER:
@@ -92,23 +93,33 @@ def _watch(console: Console, feed: _Feed, title: str) -> None:
     shown = None
     with (
         suppress(KeyboardInterrupt, EOFError),
-        keyboard() as keys,
+        posix.unbuffered_terminal(sys.stdin.fileno()),
         Live(console=console, screen=True, auto_refresh=False) as live,
     ):
-        while b"q" not in keys(TICK).lower():
+        while b"q" not in _keys_pressed(TICK).lower():
             feed.poll()
             if (showing := (feed.overview, feed.problem, console.size)) != shown:
                 shown = showing
                 live.update(_screen(console, feed, title), refresh=True)
 
 
+def _keys_pressed(timeout: float) -> bytes:
+    """Raises `EOFError` once the terminal has hung up."""
+    if not select.select([sys.stdin], [], [], timeout)[0]:
+        return b""
+    with suppress(OSError):
+        if keys := os.read(sys.stdin.fileno(), 64):
+            return keys
+    raise EOFError
+
+
 def _screen(console: Console, feed: _Feed, title: str) -> Group:
     (width, height), overview = console.size, feed.overview
     as_of = f"{overview.at.astimezone():%H:%M:%S}" if overview else "connecting"
     top = [
-        topview.line((f"{as_of}  q quits  ", "dim"), output.cell(title, "bold")),
-        topview.line(output.cell(feed.problem or "", "bold white on red")),
+        line((f"{as_of}  q quits  ", "dim"), tables.cell(title, "bold")),
+        line(tables.cell(feed.problem or "", "bold white on red")),
     ]
     if overview is None:
         return Group(*top)
-    return Group(*top, *topview.draw(overview, width, height - 2, console.options.ascii_only))
+    return Group(*top, *draw(overview, width, height - 2, console.options.ascii_only))

@@ -9,7 +9,7 @@ import click
 
 from oxcart import checks, logs
 from oxcart.app import App
-from oxcart.cli.options import environment_option, open_app, setting, url_option
+from oxcart.cli.options import env_option, environment_option, open_app, url_option
 from oxcart.cli.reloading import Watcher, follow_watcher
 from oxcart.errors import ConfigurationError
 from oxcart.telemetry import serve_metrics
@@ -22,28 +22,50 @@ LEVELS = ("debug", "info", "warning", "error")
 TASKS_NAMED = 10
 
 
+class _Names(click.types.StringParamType):
+    name = "a,b"
+    envvar_list_splitter = ","  # Not spaces, which a name may hold.
+
+
 @click.command("worker")
 @click.argument("spec", metavar="MODULE[:APP]", required=False)
-@setting("--app", "-A", metavar="MODULE[:APP]", help="Another way to name the app.")
+@env_option("--app", "-A", metavar="MODULE[:APP]", help="Another way to name the app.")
 @url_option
 @environment_option
-@setting("--queues", "-q", metavar="A,B", multiple=True, help="Serve only these queues.")
-@setting("--processes", metavar="N|MIN:MAX", help="For def jobs. Default: 1 up to the cores.")
-@setting("--async-jobs", type=int, metavar="N", help="Async jobs at a time. Default: 100.")
-@setting("--threads", type=int, metavar="N", help="Thread jobs at a time. Default: 10.")
-@setting("--batch-size", type=int, metavar="N", help="The most jobs claimed at a time.")
-@setting("--burst", is_flag=True, help="Exit once there is nothing to do.")
-@setting("--only", metavar="A,B", multiple=True, help=f"Some of: {', '.join(ROLES)}.")
-@setting("--grace", type=float, metavar="SECONDS", help="To finish jobs at shutdown. Default: 25.")
-@setting("--lease", type=float, metavar="SECONDS", help="Silence that means death. Default: 10.")
-@setting("--max-jobs", type=int, metavar="N", help="Replace a runner after this many jobs.")
-@setting("--max-memory", metavar="SIZE", help="Replace a runner that outgrows this, as in 512M.")
-@setting(
+@env_option("--queues", "-q", type=_Names(), multiple=True, help="Serve only these queues.")
+@env_option("--processes", metavar="N|MIN:MAX", help="For def jobs. Default: 1 up to the cores.")
+@env_option("--async-jobs", type=int, metavar="N", help="Async jobs at a time. Default: 100.")
+@env_option("--threads", type=int, metavar="N", help="Thread jobs at a time. Default: 10.")
+@env_option("--batch-size", type=int, metavar="N", help="The most jobs claimed at a time.")
+@env_option("--burst", is_flag=True, help="Exit once there is nothing to do.")
+@env_option("--only", type=_Names(), multiple=True, help=f"Some of: {', '.join(ROLES)}.")
+@env_option(
+    "--grace", type=float, metavar="SECONDS", help="How long jobs get at shutdown. Default: 25."
+)
+@env_option(
+    "--lease",
+    type=float,
+    metavar="SECONDS",
+    help="How long it may be silent before others take its jobs. Default: 10.",
+)
+@env_option("--max-jobs", type=int, metavar="N", help="Replace a runner after this many jobs.")
+@env_option("--max-memory", metavar="SIZE", help="Replace a runner that outgrows this, as in 512M.")
+@env_option(
     "--metrics", metavar="[HOST:]PORT", help="Serve /metrics and /health; loopback if no host."
 )
-@setting("--reload", is_flag=True, help="Restart when Python files change. For development.")
-@setting("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
-@setting("--log-format", type=click.Choice(logs.FORMATS, case_sensitive=False), default="text")
+@env_option("--reload", is_flag=True, help="Restart when Python files change. For development.")
+@env_option(
+    "--log-level",
+    type=click.Choice(LEVELS, case_sensitive=False),
+    default="info",
+    help="Default: info.",
+)
+@env_option(
+    "--log-format",
+    type=click.Choice(logs.FORMATS, case_sensitive=False),
+    default="text",
+    help="Default: text.",
+)
 def command(
     spec: str | None,
     app: str | None,
@@ -61,7 +83,7 @@ def command(
     """
     if not (spec := spec or app):
         raise ConfigurationError("Say which app to run, as in: oxcart worker shop:app")
-    arguments = _arguments(given)
+    arguments = worker_arguments(given)
     # Checked before the import, which may be slow.
     options = check_options(arguments, embedded=False)
     if reload and not follow_watcher():
@@ -80,7 +102,7 @@ def command(
         worker.run()
 
 
-def _arguments(given: dict[str, Any]) -> WorkerArguments:
+def worker_arguments(given: dict[str, Any]) -> WorkerArguments:
     for listed in ("queues", "only"):
         given[listed] = ",".join(given[listed]) if given[listed] else None
     return cast(WorkerArguments, {name: v for name, v in given.items() if v is not None})

@@ -1,1 +1,1 @@
-"""The app and the files of `oxcart demo`."""
+"""The two apps of `oxcart demo`."""

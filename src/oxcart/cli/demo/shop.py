@@ -3,13 +3,18 @@
 import asyncio
 import math
 import random
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from typing import Any
 
 import oxcart
 from oxcart import App, Breaker, Fail, Limit, Prepared, Retry
-from oxcart.webhooks import Webhook
+from oxcart.telemetry.address import LOOPBACK
+from oxcart.webhooks import Endpoint, Webhook, new_secret
 
 ORDERS_A_SECOND = 9
 
@@ -97,3 +102,29 @@ def _order(order: int) -> list[Prepared[Any]]:
     shipped = ship.using(depends_on=[paid, reserved]).prepare(order)
     mailed = receipt.using(depends_on=[shipped]).prepare(order, f"customer{order}@example.com")
     return [paid, reserved, shipped, mailed]
+
+
+def add_partner(url: str) -> None:
+    endpoint = Endpoint(url, secret=new_secret(), allow_private=True, id="warehouse")
+    partners.append(app.webhook("partners", endpoints=[endpoint], retry=Retry(attempts=3, delay=3)))
+
+
+class _Partner(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.send_response(503 if random.random() < 0.08 else 200)
+        self.end_headers()
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+@contextmanager
+def partner_server() -> Iterator[str]:
+    """The URL of a server that takes webhooks, and now and then refuses one."""
+    with ThreadingHTTPServer((LOOPBACK, 0), _Partner) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://{LOOPBACK}:{server.server_port}/hooks"
+        finally:
+            server.shutdown()

@@ -6,16 +6,16 @@ from typing import Any
 from starlette.responses import Response
 
 from oxcart import codec
-from oxcart.dashboard.visit import Visit
+from oxcart.dashboard.view import View
 from oxcart.engine.stats import gather
 
 
-def stats(visit: Visit) -> Response:
-    return _json(codec.plain(gather(visit.engine)))
+def stats(view: View) -> Response:
+    return _json(codec.plain(gather(view.engine)))
 
 
-def job(visit: Visit) -> Response:
-    return _json(visit.shown(visit.app.job(visit.request.path_params["id"]).info()))
+def job(view: View) -> Response:
+    return _json(view.masked(view.app.job(view.request.path_params["id"]).info()))
 
 
 def _json(data: Any) -> Response:

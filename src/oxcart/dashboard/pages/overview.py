@@ -1,37 +1,36 @@
 """The front page: what is wrong, and how things have been going."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from starlette.responses import Response
 
 from oxcart import checks
 from oxcart.dashboard.charts import charts_of
 from oxcart.dashboard.formats import counted
-from oxcart.dashboard.visit import Visit
-from oxcart.engine.history import SPANS, percentile, read_history
+from oxcart.dashboard.view import View
+from oxcart.engine.history import SPANS, SpanName, percentile, read_history
 from oxcart.engine.stats import Stats, gather
 from oxcart.model import State
 
 QUEUES_SHOWN = 8
 
 
-class Concern(NamedTuple):
+class Alert(NamedTuple):
     level: Literal["bad", "warn"]
     text: str
     path: str
 
 
-def overview(visit: Visit) -> Response:
-    asked = checks.one_of("span", visit.query.get("span", "5m"), SPANS)
-    span = next(name for name in SPANS if name == asked)
-    stats, history = gather(visit.engine), read_history(visit.engine.store, span)
+def overview(view: View) -> Response:
+    span = cast(SpanName, checks.one_of("span", view.query.get("span", "5m"), SPANS))
+    stats, history = gather(view.engine), read_history(view.engine.store, span)
     total = history.total()
     deepest = sorted(stats.queues.items(), key=lambda item: -item[1].depth)[:QUEUES_SHOWN]
-    return visit.page(
+    return view.render(
         "overview",
         stats=stats,
-        concerns=list(_concerns(stats)),
+        alerts=list(_alerts(stats)),
         span=span,
         spans=SPANS,
         total=total,
@@ -53,18 +52,18 @@ def unserved(stats: Stats) -> list[str]:
     ]
 
 
-def _concerns(stats: Stats) -> Iterator[Concern]:
+def _alerts(stats: Stats) -> Iterator[Alert]:
     dead = sum(not worker.alive for worker in stats.workers)
     if dead == len(stats.workers):
-        yield Concern("bad", "No worker is running", "/workers")
+        yield Alert("bad", "No worker is running", "/workers")
     elif queues := unserved(stats):
-        yield Concern("bad", f"{counted(len(queues), 'queue')} with no worker", "/queues")
+        yield Alert("bad", f"{counted(len(queues), 'queue')} with no worker", "/queues")
     if dead:
-        yield Concern("bad", counted(dead, "dead worker"), "/workers")
+        yield Alert("bad", counted(dead, "dead worker"), "/workers")
     if failed := stats.jobs[State.FAILED]:
-        yield Concern("bad", counted(failed, "dead letter"), "/dead-letters")
+        yield Alert("bad", counted(failed, "dead letter"), "/dead-letters")
     if stats.breakers:
-        yield Concern("warn", counted(len(stats.breakers), "tripped breaker"), "/breakers")
+        yield Alert("warn", counted(len(stats.breakers), "tripped breaker"), "/breakers")
     for kind in ("queue", "task", "schedule"):
         if paused := sum(pause.kind == kind for pause in stats.pauses):
-            yield Concern("warn", counted(paused, f"paused {kind}"), f"/{kind}s")
+            yield Alert("warn", counted(paused, f"paused {kind}"), f"/{kind}s")

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from django.core.management.base import BaseCommand
+from django.core.management.base import BaseCommand, CommandError
 
 from oxcart.cli import COMMANDS, main
 
@@ -16,6 +16,8 @@ class Command(BaseCommand):
         parser.add_argument("args", nargs=argparse.REMAINDER, metavar="COMMAND ...")
 
     def handle(self, *args: str, **options: Any) -> None:
+        if any(arg.partition("=")[0] == "--environment" for arg in args):
+            raise CommandError("Django makes the app before it reads --environment; set OXCART_ENV")
         os.environ["OXCART_APP"] = "oxcart.django:app"
         try:
             main(_without_djangos_options(args) or ["--help"], prog_name="manage.py oxcart")

@@ -27,7 +27,7 @@ _STATUSES = {
 }
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     def __init__(self, message: str, status: Exit = Exit.FAILED) -> None:
         super().__init__(harmless(mask_text(message)))
         self.exit_code = status  # type: ignore[misc]
@@ -38,7 +38,7 @@ class Failure(click.ClickException):
         return cls(str(error), next(statuses, Exit.FAILED))
 
 
-def leave_at_once(status: int) -> NoReturn:
+def exit_without_closing(status: int) -> NoReturn:
     """Exit without closing the app, which would wait for a call that a silent store holds up."""
     sys.stdout.flush()
     sys.stderr.flush()

@@ -10,9 +10,16 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from oxcart.cli import output
-from oxcart.cli.commands import status
 from oxcart.cli.overview import FailedJob, Flow, Overview
+from oxcart.cli.rendering import tables
+from oxcart.cli.rendering.stats import (
+    NO_WORKER,
+    breakers_table,
+    groups_table,
+    pauses_table,
+    workers_table,
+)
+from oxcart.dashboard import formats
 from oxcart.engine.stats import GroupStats
 from oxcart.model import State
 
@@ -25,7 +32,7 @@ NAME_WIDTH = 16
 GAP = 2
 
 
-class _List(NamedTuple):
+class _Section(NamedTuple):
     items: Sequence[Any]
     draw: Callable[[Any], Table]
 
@@ -40,10 +47,12 @@ def draw(overview: Overview, width: int, height: int, ascii_only: bool) -> Itera
     yield _percentiles("Run", overview.run)
     if not any(worker.alive for worker in overview.stats.workers):
         height -= 1
-        yield line(Text(status.NO_WORKER, "yellow"))
-    lists = [each for each in _lists(overview, width) if each.items]
-    shares = _shares([len(each.items) for each in lists], height - SUMMARY_LINES - 2 * len(lists))
-    for each, share in zip(lists, shares, strict=True):
+        yield line(Text(NO_WORKER, "yellow"))
+    sections = [each for each in _sections(overview, width) if each.items]
+    shares = _shares(
+        [len(each.items) for each in sections], height - SUMMARY_LINES - 2 * len(sections)
+    )
+    for each, share in zip(sections, shares, strict=True):
         yield ""
         yield _fitted(each.draw(each.items[:share]), len(each.items), width)
 
@@ -52,15 +61,15 @@ def line(*parts: Text | str | tuple[str, str]) -> Text:
     return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
 
 
-def _lists(overview: Overview, width: int) -> list[_List]:
+def _sections(overview: Overview, width: int) -> list[_Section]:
     stats = overview.stats
     return [
-        _List(_busiest(stats.queues), lambda items: status.groups_table("Queue", dict(items))),
-        _List(_busiest(stats.tasks), lambda items: status.groups_table("Task", dict(items))),
-        _List(sorted(stats.workers, key=lambda w: (w.alive, w.id)), status.workers_table),
-        _List(stats.pauses, status.pauses_table),
-        _List(stats.breakers, status.breakers_table),
-        _List(overview.failures, lambda jobs: _failures(jobs, overview, width)),
+        _Section(_busiest(stats.queues), lambda items: groups_table("Queue", dict(items))),
+        _Section(_busiest(stats.tasks), lambda items: groups_table("Task", dict(items))),
+        _Section(sorted(stats.workers, key=lambda w: (w.alive, w.id)), workers_table),
+        _Section(stats.pauses, pauses_table),
+        _Section(stats.breakers, breakers_table),
+        _Section(overview.failures, lambda jobs: _failures(jobs, overview, width)),
     ]
 
 
@@ -103,12 +112,12 @@ def _fitted(table: Table, whole: int, width: int) -> Table:
 
 def _failures(jobs: Sequence[FailedJob], overview: Overview, width: int) -> Table:
     def row(job: FailedJob) -> list[object]:
-        ago = output.duration(max(0.0, (overview.at - job.ended_at).total_seconds()))
-        return [job.task, ago, output.cell(job.error, "red"), job.id]
+        ago = formats.duration(max(0.0, (overview.at - job.ended_at).total_seconds()))
+        return [job.task, ago, tables.cell(job.error, "red"), job.id]
 
     columns = 4 if width >= ROOM_FOR_IDS else 3
     headings = ["Failed job", "Ago", "Error", "Id"]
-    table = output.table(headings[:columns], (row(job)[:columns] for job in jobs))
+    table = tables.table(headings[:columns], (row(job)[:columns] for job in jobs))
     for whole in table.columns[1::2]:
         whole.justify = "right"
     return table
@@ -136,6 +145,6 @@ def _sparkline(series: list[int], room: int, bars: str) -> str:
 def _percentiles(label: str, values: Mapping[str, float | None]) -> Text:
     text = line((f"{label:<10}", "bold"))
     for name, seconds in values.items():
-        shown = "-" if seconds is None else "<1 ms" if seconds < 0.001 else output.duration(seconds)
+        shown = "-" if seconds is None else formats.duration(seconds)
         text.append(f"{name} ", "dim").append(f"{shown:<9}")
     return text

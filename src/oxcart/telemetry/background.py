@@ -10,7 +10,7 @@ from oxcart.errors import StoreUnavailable
 T = TypeVar("T")
 
 
-class Probe(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Makes a call on a thread that nothing waits for at exit. Only one is ever in flight."""
 
     def __init__(self, call: Callable[[], T]) -> None:
@@ -28,7 +28,7 @@ class Probe(Generic[T]):
             if self._answer is None or self._answer.done():
                 self._answer = Future()
                 threading.Thread(
-                    target=self._run, args=[self._answer], name="oxcart-probe", daemon=True
+                    target=self._run, args=[self._answer], name="oxcart-call", daemon=True
                 ).start()
             return self._answer
 

@@ -1,4 +1,4 @@
-"""Which address leads where, and what a visitor sees when it goes wrong."""
+"""Which address leads where, and what a user sees when it goes wrong."""
 
 from collections.abc import Callable
 
@@ -12,25 +12,34 @@ from starlette.staticfiles import StaticFiles
 
 from oxcart import errors
 from oxcart.dashboard import actions, web
-from oxcart.dashboard.pages import api, dead_letters, fleet, job, jobs, overview, senders
+from oxcart.dashboard.pages import (
+    api,
+    dead_letters,
+    job,
+    job_list,
+    overview,
+    schedules,
+    stats,
+    webhooks,
+)
 from oxcart.dashboard.rendering import STATIC, problem
-from oxcart.dashboard.visit import Dashboard, Visit
+from oxcart.dashboard.view import Dashboard, View
 from oxcart.masking import mask_text
 
-Page = Callable[[Visit], Response]
+Page = Callable[[View], Response]
 
 PAGES: dict[str, Page] = {
     "/": overview.overview,
-    "/queues": fleet.queues,
-    "/tasks": fleet.tasks,
-    "/workers": fleet.workers,
-    "/breakers": fleet.breakers,
-    "/jobs": jobs.search,
+    "/queues": stats.queues,
+    "/tasks": stats.tasks,
+    "/workers": stats.workers,
+    "/breakers": stats.breakers,
+    "/jobs": job_list.job_list,
     "/jobs/{id:path}": job.job,
     "/relatives": job.relatives,
     "/dead-letters": dead_letters.dead_letters,
-    "/schedules": senders.schedules,
-    "/webhooks": senders.webhooks,
+    "/schedules": schedules.schedules,
+    "/webhooks": webhooks.webhooks,
     "/api/stats": api.stats,
     "/api/jobs/{id:path}": api.job,
 }
@@ -44,24 +53,24 @@ _PROBLEMS = (
 )
 
 
-def site(dashboard: Dashboard) -> Starlette:
+def web_app(dashboard: Dashboard) -> Starlette:
     def route(path: str, page: Page) -> Route:
-        return Route(path, lambda request: page(Visit(dashboard, request)))
+        return Route(path, lambda request: page(View(dashboard, request)))
 
     async def act(request: Request) -> Response:
-        visit, action = Visit(dashboard, request), actions.ACTIONS.get(request.path_params["name"])
+        view, action = View(dashboard, request), actions.ACTIONS.get(request.path_params["name"])
         if action is None:
             raise HTTPException(404)
         if dashboard.read_only:
-            return problem(request, 403, "This dashboard is read-only", "", visit=visit)
-        return await run_in_threadpool(action, visit, await web.read_form(request))
+            return problem(request, 403, "This dashboard is read-only", "", view=view)
+        return await run_in_threadpool(action, view, await web.read_form(request))
 
     def explain(request: Request, error: Exception) -> Response:
         status, title = next(entry[1:] for entry in _PROBLEMS if isinstance(error, entry[0]))
         detail = mask_text(str(error))
         if status == 503 and request.method == "POST":
             detail += " What you asked for may be partly done; look before you ask again."
-        return problem(request, status, title, detail, visit=Visit(dashboard, request))
+        return problem(request, status, title, detail, view=View(dashboard, request))
 
     def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)

@@ -1,4 +1,4 @@
-"""One request from someone who has been let in."""
+"""What a page or an action works with: one request that the guard has let in, and the app."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ class Dashboard:
     reveal: bool
 
 
-class Visit:
+class View:
     def __init__(self, dashboard: Dashboard, request: Request) -> None:
         self.app = dashboard.app
         self.engine = dashboard.app.engine
@@ -38,10 +38,10 @@ class Visit:
         self.has_token = "oxcart.has_token" in request.scope
         self.notice = ""
 
-    def page(self, template: str, **context: Any) -> Response:
+    def render(self, template: str, **context: Any) -> Response:
         request, now = self.request, self.engine.store.now()
         self.notice = unquote(request.cookies.get(NOTICE, ""))
-        response = render(request, template, visit=self, now=now, **context)
+        response = render(request, template, view=self, now=now, **context)
         if self.notice:
             web.set_cookie(request, response, NOTICE, "", 0)
         return response
@@ -52,7 +52,7 @@ class Visit:
         web.set_cookie(self.request, response, NOTICE, quote(formats.clipped(notice, 300), ""), 30)
         return response
 
-    def shown(self, info: JobInfo) -> dict[str, Any]:
+    def masked(self, info: JobInfo) -> dict[str, Any]:
         """A job as plain data. Pages take whatever its user wrote from here, and nowhere else."""
         return plain_job(_with_body_parsed(info), self.reveal)
 

@@ -7,8 +7,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from rich.table import Table
+from rich.text import Text
 
 from oxcart.cli import output
+from oxcart.cli.rendering import tables
+from oxcart.dashboard import formats
 from oxcart.engine.info import JobInfo
 from oxcart.logs import harmless
 from oxcart.masking import plain_job
@@ -16,19 +19,28 @@ from oxcart.model import State
 
 SUMMARY_WIDTH = 80
 LABEL_WIDTH = 12
+STATE_STYLES = {
+    State.WAITING: "magenta",
+    State.SCHEDULED: "blue",
+    State.QUEUED: "yellow",
+    State.RUNNING: "cyan",
+    State.COMPLETED: "green",
+    State.FAILED: "red",
+    State.CANCELLED: "dim",
+}
 
 
 def listing(jobs: Sequence[JobInfo], reveal: bool) -> Table:
     now = datetime.now(UTC)
-    table = output.table(
+    table = tables.table(
         ["Id", "Task", "State", "Age", "Summary"],
         (
             [
                 job.id,
                 job.task,
-                output.state_cell(job.state),
-                output.duration(max(0, (now - job.created_at).total_seconds())),
-                output.cell(_summary(plain_job(job, reveal)), most=SUMMARY_WIDTH),
+                Text(job.state, STATE_STYLES[job.state]),
+                formats.duration(max(0, (now - job.created_at).total_seconds())),
+                tables.cell(_summary(plain_job(job, reveal)), most=SUMMARY_WIDTH),
             ]
             for job in jobs
         ),
@@ -45,7 +57,7 @@ def details(job: JobInfo, reveal: bool) -> Iterator[str]:
         if text:
             yield label.ljust(LABEL_WIDTH) + _indented(text, LABEL_WIDTH).lstrip(" ")
     for number, (attempt, words) in enumerate(zip(job.attempts, shown["attempts"], strict=True), 1):
-        when = output.moment(attempt.started_at)
+        when = output.local_time(attempt.started_at)
         yield f"\nAttempt {number}: {attempt.outcome or 'running'}, on {attempt.worker}, {when}"
         if problem := words["traceback"] or words["error"]:
             yield _indented(problem.rstrip(), 4)
@@ -64,18 +76,17 @@ def _facts(job: JobInfo, shown: dict[str, Any]) -> dict[str, str | None]:
         "Result": _json(shown["result"]) if job.state is State.COMPLETED else None,
         "Error": shown["error"],
         "Details": None if job.details is None else _json(shown["details"]),
-        "Created": output.moment(job.created_at),
-        "Due": output.moment(job.run_at) if job.state is State.SCHEDULED else None,
-        "Ended": job.ended_at and output.moment(job.ended_at),
-        "Queue time": None if job.queue_time is None else output.duration(job.queue_time),
-        "Run time": None if job.run_time is None else output.duration(job.run_time),
+        "Created": output.local_time(job.created_at),
+        "Due": output.local_time(job.run_at) if job.state is State.SCHEDULED else None,
+        "Ended": job.ended_at and output.local_time(job.ended_at),
+        "Queue time": None if job.queue_time is None else formats.duration(job.queue_time),
+        "Run time": None if job.run_time is None else formats.duration(job.run_time),
     }
 
 
 def _summary(shown: dict[str, Any]) -> str:
     """What is wrong with a job, or else its arguments."""
-    arguments = (f"{name}={_json(value)}" for name, value in shown["args"].items())
-    return shown["error"] or shown["blocked_by"] or " ".join(arguments)
+    return shown["error"] or shown["blocked_by"] or formats.arguments(shown["args"])
 
 
 def _json(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 
 from oxcart.dashboard import formats
-from oxcart.dashboard.visit import Visit
+from oxcart.dashboard.view import View
 from oxcart.engine.info import JobInfo, describe
 from oxcart.engine.resolver import find
 from oxcart.engine.waiting import not_found
@@ -24,10 +24,10 @@ MOST_EXAMINED = 2000
 MOST_BYTES = 8 * 2**20
 LARGEST_PREVIEW = 256 * 1024
 
-_PARTICULARS = re.compile(r"\b[0-9a-f-]{12,}\b|(?<!HTTP )(?<![0-9])[0-9]+(\.[0-9]+)?")
+_IDS_AND_NUMBERS = re.compile(r"\b[0-9a-f-]{12,}\b|(?<!HTTP )(?<![0-9])[0-9]+(\.[0-9]+)?")
 
 
-class Line(NamedTuple):
+class Summary(NamedTuple):
     """A job in a list."""
 
     info: JobInfo
@@ -43,7 +43,7 @@ class Line(NamedTuple):
         return info.ended_at or info.started_at or (info.run_at if is_due else info.created_at)
 
 
-class Found(NamedTuple):
+class Results(NamedTuple):
     rows: list[JobRow]
     examined: int
     older: int | None
@@ -62,33 +62,38 @@ def filter_in(values: QueryParams) -> JobFilter:
     return job_filter(state, task, queue)
 
 
-def row_of(visit: Visit, id: str, bare: bool = False) -> JobRow:
-    if row := find(visit.engine, [id], bare).get(id):
+def row_of(view: View, id: str, bare: bool = False) -> JobRow:
+    if row := find(view.engine, [id], bare).get(id):
         return row
     raise not_found(id)
 
 
-def likeness(row: JobRow) -> tuple[str, str]:
+def error_kind(row: JobRow) -> tuple[str, str]:
     """What jobs that failed in the same way share: their task, and their error less its numbers."""
-    return row.task, _PARTICULARS.sub("#", _error_of(row)[:300].partition("\n")[0])
+    return row.task, _IDS_AND_NUMBERS.sub("#", _error_of(row)[:300].partition("\n")[0])
 
 
-def look(
+def failed_like(example: JobRow) -> Callable[[JobRow], bool]:
+    kind = error_kind(example)
+    return lambda row: error_kind(row) == kind
+
+
+def find_page(
     store: Store, which: JobFilter, before: int | None, matches: Callable[[JobRow], bool]
-) -> Found:
+) -> Results:
     """A page of matching jobs, newest first. It ends early rather than read too much."""
     rows: list[JobRow] = []
     examined = size = 0
     for row in _newest_first(store, which, before):
         if len(rows) == PAGE or examined == MOST_EXAMINED or size > MOST_BYTES:
-            return Found(rows, examined, before)
+            return Results(rows, examined, before)
         examined, size, before = examined + 1, size + _size(row), row.seq
         if matches(row):
             rows.append(row)
-    return Found(rows, examined, None)
+    return Results(rows, examined, None)
 
 
-def mentions(visit: Visit, row: JobRow, text: str) -> bool:
+def mentions(view: View, row: JobRow, text: str) -> bool:
     """Only what would be shown counts, or searching would give masked values away."""
     wanted = text.casefold()
     if wanted in f"{row.id}\n{row.task}".casefold():
@@ -97,29 +102,25 @@ def mentions(visit: Visit, row: JobRow, text: str) -> bool:
     stored = row.args.decode(errors="replace").replace('":', "=")
     if wanted not in f"{stored}\n{_error_of(row)}".casefold():
         return False
-    line = lines(visit, [replace(row, state=State.FAILED)], most=LARGEST_PREVIEW)[0]
-    return wanted in f"{line.arguments}\n{line.error}".casefold()
+    [summary] = summaries(view, [replace(row, state=State.FAILED)], most=LARGEST_PREVIEW)
+    return wanted in f"{summary.arguments}\n{summary.error}".casefold()
 
 
-def lines(visit: Visit, rows: Sequence[JobRow], most: int = 240) -> list[Line]:
+def summaries(view: View, rows: Sequence[JobRow], most: int = 240) -> list[Summary]:
     # An error is masked by way of the arguments, so without those it cannot be shown either.
     light = [
         row if _size(row) <= LARGEST_PREVIEW else replace(row, args=b"", result=None)
         for row in rows
     ]
     found = []
-    for row, info in zip(rows, describe(visit.engine, light), strict=True):
+    for row, info in zip(rows, describe(view.engine, light), strict=True):
         if _size(row) > LARGEST_PREVIEW:
-            found.append(Line(info, f"{_size(row) / 1e6:.1f} MB, too large to preview"))
+            found.append(Summary(info, f"{_size(row) / 1e6:.1f} MB, too large to preview"))
         else:
-            shown = visit.shown(info)
+            shown = view.masked(info)
             texts = formats.arguments(shown["args"]), shown["error"], shown["blocked_by"]
-            found.append(Line(info, *(formats.clipped(text or "", most) for text in texts)))
+            found.append(Summary(info, *(formats.clipped(text or "", most) for text in texts)))
     return found
-
-
-def moment(time: float | None) -> datetime:
-    return datetime.fromtimestamp(time or 0, UTC)
 
 
 def _newest_first(store: Store, which: JobFilter, cursor: int | None) -> Iterator[JobRow]:

@@ -24,7 +24,7 @@ class Series:
         self.waited = self.ran = 0.0
 
 
-class Tally:
+class AttemptCounts:
     def __init__(self) -> None:
         self.series: dict[tuple[str, str], Series] = {}
 
@@ -38,7 +38,7 @@ class Tally:
             if move.state is _COMPLETED:
                 outcome, ended = "completed", move.ended_at or started
             else:
-                outcome, ended = _trouble(move, started)
+                outcome, ended = _outcome_and_end(move, started)
             series.outcomes[outcome] += 1
             ran, waited = ended - started, started - claim.run_at
             series.runs[bisect_left(BOUNDS, ran)] += 1
@@ -50,7 +50,7 @@ class Tally:
                 series.waited += waited
 
 
-def _trouble(move: Move, started: float) -> tuple[str, float]:
+def _outcome_and_end(move: Move, started: float) -> tuple[str, float]:
     """How an attempt that did not complete has ended, and when."""
     attempts = read_ledger(move.ledger).attempts
     how, ended = (attempts[-1].outcome, attempts[-1].ended_at) if attempts else (None, started)

@@ -1,14 +1,14 @@
 """Reading what people type: durations, times, task names and a task's arguments."""
 
+import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
 
-from oxcart import checks
 from oxcart.app import App
 from oxcart.codec import Signature
 from oxcart.codec.refusal import Refusal
@@ -51,11 +51,18 @@ def task_name(app: App, typed: str) -> str:
     return endings[0] if endings else typed
 
 
+def did_you_mean(typed: str, names: Collection[str]) -> str:
+    """Also tries the last part of each dotted name, since that is what people type."""
+    spellings = {name.rpartition(".")[2]: name for name in names} | {name: name for name in names}
+    close = difflib.get_close_matches(typed, spellings, n=1)
+    return f"did you mean {spellings[close[0]]!r}?" if close else ""
+
+
 def declared_task(app: App, typed: str) -> Definition:
     if definition := app.engine.discovery.find(task_name(app, typed)):
         return definition
     names = sorted(app.engine.registry.tasks)
-    advice = checks.did_you_mean(typed, [*names, *(name.rpartition(".")[2] for name in names)])
+    advice = did_you_mean(typed, names)
     known = f"it has {', '.join(names[:20]) or 'none'}{', and more' if names[20:] else ''}"
     raise ConfigurationError(f"{app.project} has no task {typed!r}; {advice or known}")
 

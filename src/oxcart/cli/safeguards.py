@@ -1,12 +1,24 @@
-"""Catching a store, project or file that was mistyped, before it misleads or does harm."""
+"""Catching a store, project, name or file that was mistyped, before it misleads or does harm."""
 
 import os
 
 from oxcart.app import App
+from oxcart.cli import output, parsing
+from oxcart.engine.controls import WEBHOOK_QUEUE
 from oxcart.errors import ConfigurationError
 from oxcart.model import JobFilter
 
 _BEFORE_A_PATH = ("sqlite:///", "embedded-postgres://", "memory://?snapshot=")
+
+
+def require_reachable_store(app: App) -> None:
+    """A command would see a private store as empty, and whatever it wrote there would be lost."""
+    store = app.engine.backend
+    if not store.shared and "snapshot=" not in store.describe():
+        raise ConfigurationError(
+            f"{store.describe()} lives inside one process, where this command cannot reach it. "
+            "Give the app a store that processes share, such as sqlite:///jobs.db"
+        )
 
 
 def require_existing_store(app: App) -> None:
@@ -26,19 +38,36 @@ def require_outside_store(app: App, file: str) -> None:
         raise ConfigurationError(f"{file} belongs to the store itself; name another file")
 
 
-def doubt_empty_namespace(app: App) -> None:
+def warn_if_namespace_is_empty(app: App) -> None:
     """Without the app's code, nothing vouches for the names that were typed."""
     engine = app.engine
     if engine.entry_modules or engine.store.scan(JobFilter(), 1, bare=True):
         return
     if not engine.store.workers():
-        # Imported here because it loads rich, which a worker does without.
-        from oxcart.cli import output
-
         output.remark(
             f"Warning: {engine.settings.namespace} has no jobs and no workers in this store. "
             "Check --project, the name given to App(), and --environment"
         )
+
+
+def warn_if_unknown(app: App, kind: str, name: str) -> None:
+    """Only a warning, since a queue or a task may be named ahead of its first job."""
+    known = _known_names(app, kind)
+    if name not in known:
+        advice = parsing.did_you_mean(name, known) or "check its spelling"
+        output.remark(f"Warning: no {kind} {name!r} is declared or has jobs; {advice}")
+
+
+def _known_names(app: App, kind: str) -> set[str]:
+    if kind == "schedule":
+        return {schedule.name for schedule in app.schedules.list(runs=0)}
+    registry, stats = app.engine.registry, app.stats()
+    if kind == "task":
+        return {*stats.tasks, *registry.tasks}
+    queues = {*stats.queues, *registry.queues, *(d.queue for d in registry.definitions())}
+    if kind == "webhook":
+        return {q.removeprefix(WEBHOOK_QUEUE) for q in queues if q.startswith(WEBHOOK_QUEUE)}
+    return queues
 
 
 def _store_path(app: App) -> str | None:

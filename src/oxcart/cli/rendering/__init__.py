@@ -1,0 +1,1 @@
+"""Tables and screens. These load rich, which most commands do without."""

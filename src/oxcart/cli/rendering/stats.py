@@ -1,0 +1,72 @@
+"""The tables of `Stats`, for `oxcart status` and `oxcart top`."""
+
+from collections.abc import Iterator, Mapping
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from oxcart.cli import output
+from oxcart.cli.rendering import tables
+from oxcart.dashboard import formats
+from oxcart.engine.controls import Pause
+from oxcart.engine.stats import BreakerStats, GroupStats, Stats, WorkerStats
+from oxcart.model import State
+
+NO_WORKER = "No worker is running. Start one with: oxcart worker MODULE"
+
+
+def sections(stats: Stats, by_task: bool = False) -> Iterator[RenderableType]:
+    kind, groups = ("Task", stats.tasks) if by_task else ("Queue", stats.queues)
+    yield groups_table(kind, groups) if groups else "No jobs."
+    if stats.workers:
+        yield workers_table(stats.workers)
+    if not any(worker.alive for worker in stats.workers):
+        yield NO_WORKER
+    if stats.pauses:
+        yield pauses_table(stats.pauses)
+    if stats.breakers:
+        yield breakers_table(stats.breakers)
+    if stats.recoveries:
+        yield f"Jobs recovered after a crash: {stats.recoveries:,}"
+
+
+def groups_table(kind: str, groups: Mapping[str, GroupStats]) -> Table:
+    # Waiting and cancelled jobs are rare, and their columns would crowd a narrow terminal.
+    rare = (State.WAITING, State.CANCELLED)
+    states = [s for s in State if s not in rare or any(g.jobs[s] for g in groups.values())]
+    return tables.table(
+        [kind, *(state.capitalize() for state in states), "Oldest wait"],
+        (
+            [
+                name,
+                *(group.jobs[state] for state in states),
+                formats.duration(group.oldest_wait) if group.depth else "",
+            ]
+            for name, group in groups.items()
+        ),
+    )
+
+
+def workers_table(workers: list[WorkerStats]) -> Table:
+    return tables.table(
+        ["Worker", "State", "Queues", "Busy", "Idle", "Done"],
+        (
+            [w.id, _condition(w), ", ".join(w.queues or ["all"]), w.busy, w.idle, w.done]
+            for w in workers
+        ),
+    )
+
+
+def pauses_table(pauses: list[Pause]) -> Table:
+    return tables.table(["Paused", "Name", "Mode"], pauses)
+
+
+def breakers_table(breakers: list[BreakerStats]) -> Table:
+    rows = [(b.task, b.key, b.state, output.local_time(b.until)) for b in breakers]
+    return tables.table(["Breaker", "Key", "State", "Until"], rows)
+
+
+def _condition(worker: WorkerStats) -> str:
+    if not worker.alive:
+        return "dead"
+    return "stopping" if worker.stopping else "alive"
