@@ -44,7 +44,7 @@ def export(
     now, counts = datetime.fromtimestamp(store.now(), UTC), Counter[str]()
     namespace = app.engine.settings.namespace
     file.write(encode([lines.Header(lines.VERSION, str(uuid7()), namespace, now)]))
-    for page in filter(None, _Survey(store).pages()):
+    for page in filter(None, _Reader(store).pages()):
         file.write(encode(page))
         counts[lines.kind_of(page[0])] += len(page)
         progress(counts["job"])
@@ -52,7 +52,7 @@ def export(
     return dict(counts)
 
 
-class _Survey:
+class _Reader:
     """Reads a store in pages, each with lines of one type."""
 
     def __init__(self, store: Store) -> None:

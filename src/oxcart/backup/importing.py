@@ -1,8 +1,8 @@
 """Writing a staged export into a store that may be in use.
 
 Each page is one atomic change, which also moves a bookmark, so a second run goes on where the
-first stopped. The jobs of graphs go in *held*, and get their real states only when every job and
-edge is there: children first, so that none misses the news of a parent.
+first stopped. The jobs of graphs go in as placeholders, and get their real states only when every
+job and edge is there: children first, so that none misses the news of a parent.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from oxcart.app import App
 from oxcart.backup import endpoints, lines
-from oxcart.backup.repair import held, is_held, repaired
+from oxcart.backup.repair import is_placeholder, placeholder, repaired
 from oxcart.backup.staging import Pages, Staged, StagedJob
 from oxcart.engine import controls
 from oxcart.engine.actions import parent_edges
@@ -124,27 +124,27 @@ class _Writers:
             row = job.line.row()
             row.watched |= job.is_parent
             if job.is_tied:
-                change.inserts.append(held(row))
+                change.inserts.append(placeholder(row))
             else:
                 live.append(row := repaired(row, now))
                 change.inserts.append(row)
             for key, value in (job.line.notes or {}).items():
                 change.notes.append(Note(row.id, key, value.encode()))
-        self._honour_terms(live, change)
+        self._restore_terms(live, change)
 
     def _edges(self, page: list[Edge], change: Change) -> None:
         rows = self._read([id for edge in page for id in (edge.parent, edge.child)])
         change.edges = [
             edge
             for edge in page
-            if edge.parent in rows and edge.child in rows and is_held(rows[edge.child])
+            if edge.parent in rows and edge.child in rows and is_placeholder(rows[edge.child])
         ]
         change.watch = list({edge.parent for edge in change.edges})
 
     def _release(self, page: list[StagedJob], change: Change, waiting: bool) -> None:
         there, now = self._read([job.line.id for job in page]), self._store.now()
         for job in page:
-            if (stored := there.get(job.line.id)) is None or not is_held(stored):
+            if (stored := there.get(job.line.id)) is None or not is_placeholder(stored):
                 continue
             # Should a worker close one of these edges meanwhile, the job's version will say so.
             pages = parent_edges(self._store, stored.id, after=-2)
@@ -154,7 +154,7 @@ class _Writers:
                 row = ended_unrun(row, State.CANCELLED, CANCELLED, now)
             change.updates.append(replace(row, args=b"", seq=stored.seq, version=stored.version))
             change.mail += map(Mail, read_ledger(row.ledger).failed_parents)
-        self._honour_terms(change.updates, change)
+        self._restore_terms(change.updates, change)
 
     def _notices(self, page: list[Edge], change: Change) -> None:
         """For parents that ended before their children were there to hear of it."""
@@ -187,7 +187,7 @@ class _Writers:
                 change.records[schedules.SPECS + line.name] = line.spec.encode()
                 schedules.mark(change, line.name)
 
-    def _honour_terms(self, rows: Sequence[JobRow], change: Change) -> None:
+    def _restore_terms(self, rows: Sequence[JobRow], change: Change) -> None:
         """Give unfinished jobs their unique keys, where those are free, and their expiry."""
         rows = [row for row in rows if row.options and row.state not in ENDED]
         keys = Keys(self._store, rows, change)

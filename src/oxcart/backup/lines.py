@@ -123,8 +123,8 @@ class Job(_Line):
         for key in self.notes or ():
             _check_key(key)
         try:
-            _skim(self.args)
-            _skim(self.result or "null")
+            _check_json(self.args)
+            _check_json(self.result or "null")
             if self.ledger:
                 read_ledger(self.ledger.encode())
             if self.options and (unique := read_terms(self.options.encode()).unique):
@@ -189,7 +189,7 @@ class Endpoint(_Line):
 
     def check(self) -> None:
         _check_names(webhook=self.webhook, id=self.id)
-        _skim(self.settings)
+        _check_json(self.settings)
 
 
 class End(_Line):
@@ -199,7 +199,7 @@ class End(_Line):
 
 Entry = Job | Edge | Posting | StandIn | Pause | Schedule | Endpoint
 
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 _decode = msgspec.json.Decoder(Entry | End).decode
 
 

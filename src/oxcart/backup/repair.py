@@ -11,18 +11,20 @@ from oxcart.policy.parents import Child
 
 UNSEALED = "its batch was still being filled when the export was taken"
 
-_HELD_TERMS = write_terms(Terms(context={"oxcart.import": "true"}))
-_HELD_LEDGER = write_ledger(Ledger(filling=True))
+_PLACEHOLDER_TERMS = write_terms(Terms(context={"oxcart.import": "true"}))
+_PLACEHOLDER_LEDGER = write_ledger(Ledger(filling=True))
 
 
-def held(row: JobRow) -> JobRow:
+def placeholder(row: JobRow) -> JobRow:
     """A job that keeps its place, but that nothing runs, expires, releases or purges."""
     blank = replace(row, result=None, worker=None, started_at=None, ended_at=None)
-    return replace(blank, state=State.WAITING, options=_HELD_TERMS, ledger=_HELD_LEDGER)
+    return replace(
+        blank, state=State.WAITING, options=_PLACEHOLDER_TERMS, ledger=_PLACEHOLDER_LEDGER
+    )
 
 
-def is_held(row: JobRow) -> bool:
-    return row.options == _HELD_TERMS
+def is_placeholder(row: JobRow) -> bool:
+    return row.options == _PLACEHOLDER_TERMS
 
 
 def repaired(

@@ -47,7 +47,7 @@ class Staged:
         # With no name, SQLite makes a private file that no crash can leave behind.
         self._db = apsw.Connection("")
         try:
-            with _room():
+            with _explain_full_disk():
                 self._load(lines.read_entries(file, header_at), progress)
         except BaseException:
             self.close()
@@ -124,7 +124,7 @@ def _staged_job(body: bytes, is_tied: int, is_parent: int | None, lost: str | No
 
 
 @contextmanager
-def _room() -> Iterator[None]:
+def _explain_full_disk() -> Iterator[None]:
     try:
         yield
     except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:

@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 
 from oxcart import checks
 from oxcart.dashboard import search, web
-from oxcart.dashboard.formats import counted
-from oxcart.dashboard.selection import UNFINISHED, Selection
 from oxcart.dashboard.view import View
+from oxcart.engine.selection import UNFINISHED, Selection
 from oxcart.errors import ConfigurationError
+from oxcart.formats import counted
 from oxcart.model import ENDED, State
 
 Action = Callable[[View, QueryParams], Response]

@@ -8,7 +8,8 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from oxcart.dashboard import formats, web
+from oxcart import formats
+from oxcart.dashboard import web
 from oxcart.logs import harmless
 from oxcart.model import ENDED, State
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 
-from oxcart.dashboard import formats
+from oxcart import formats
 from oxcart.dashboard.view import View
 from oxcart.engine.info import JobInfo, describe
 from oxcart.engine.resolver import find

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
+from oxcart import formats
 from oxcart.app import App
-from oxcart.dashboard import formats, web
+from oxcart.dashboard import web
 from oxcart.dashboard.rendering import Links, render
 from oxcart.engine.controls import WEBHOOK_QUEUE
 from oxcart.engine.info import JobInfo

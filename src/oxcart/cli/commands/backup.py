@@ -17,8 +17,8 @@ from oxcart.app import App
 from oxcart.cli import output, safeguards
 from oxcart.cli.errors import CommandError, Exit
 from oxcart.cli.options import confirm, json_option, with_app, yes_option
-from oxcart.dashboard.formats import counted
 from oxcart.errors import ConfigurationError, StoreError
+from oxcart.formats import counted
 
 
 @click.command("export")

@@ -11,14 +11,13 @@ from tempfile import TemporaryDirectory
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from oxcart import posix
+from oxcart import formats, posix
 from oxcart.app import App
 from oxcart.cli import output
 from oxcart.cli.commands.dashboard import serve
 from oxcart.cli.demo.archiver import Archive, Fault, app, compress, generate_logs, is_intact
 from oxcart.cli.errors import CommandError
 from oxcart.cli.rendering import tables
-from oxcart.dashboard import formats
 from oxcart.errors import ConfigurationError
 from oxcart.job import Job
 from oxcart.stores.sqlite import SQLiteStore

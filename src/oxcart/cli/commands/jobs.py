@@ -14,12 +14,12 @@ from oxcart.cli.errors import CommandError
 from oxcart.cli.options import Command, confirm, json_option, reveal_option, with_app, yes_option
 from oxcart.cli.rendering import tables
 from oxcart.cli.rendering.jobs import details, listing
-from oxcart.dashboard.formats import counted
-from oxcart.dashboard.selection import UNFINISHED, Selection
 from oxcart.engine import actions
 from oxcart.engine.resolver import catch_up, find
+from oxcart.engine.selection import UNFINISHED, Selection
 from oxcart.engine.waiting import not_found
 from oxcart.errors import ConfigurationError
+from oxcart.formats import counted
 from oxcart.masking import plain_job
 from oxcart.model import ENDED, JobFilter, State
 from oxcart.operations import job_filter

@@ -9,9 +9,9 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from oxcart import formats
 from oxcart.cli import output
 from oxcart.cli.rendering import tables
-from oxcart.dashboard import formats
 from oxcart.engine.info import JobInfo
 from oxcart.logs import harmless
 from oxcart.masking import plain_job

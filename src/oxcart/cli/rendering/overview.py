@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from oxcart import formats
 from oxcart.cli.overview import FailedJob, Flow, Overview
 from oxcart.cli.rendering import tables
 from oxcart.cli.rendering.stats import (
@@ -19,7 +20,6 @@ from oxcart.cli.rendering.stats import (
     pauses_table,
     workers_table,
 )
-from oxcart.dashboard import formats
 from oxcart.engine.stats import GroupStats
 from oxcart.model import State
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from rich.console import RenderableType
 from rich.table import Table
 
+from oxcart import formats
 from oxcart.cli import output
 from oxcart.cli.rendering import tables
-from oxcart.dashboard import formats
 from oxcart.engine.controls import Pause
 from oxcart.engine.stats import BreakerStats, GroupStats, Stats, WorkerStats
 from oxcart.model import State

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from oxcart.dashboard import formats
+from oxcart import formats
 from oxcart.logs import harmless
 
 PIPE_WIDTH = 10_000

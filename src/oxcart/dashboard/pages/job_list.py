@@ -8,8 +8,8 @@ from starlette.responses import Response
 from oxcart import checks
 from oxcart.dashboard import search, web
 from oxcart.dashboard.pages import job
-from oxcart.dashboard.selection import matches
 from oxcart.dashboard.view import View
+from oxcart.engine.selection import matches
 from oxcart.model import JobRow, State
 
 

@@ -7,10 +7,10 @@ from starlette.responses import Response
 
 from oxcart import checks
 from oxcart.dashboard.charts import charts_of
-from oxcart.dashboard.formats import counted
 from oxcart.dashboard.view import View
 from oxcart.engine.history import SPANS, SpanName, percentile, read_history
 from oxcart.engine.stats import Stats, gather
+from oxcart.formats import counted
 from oxcart.model import State
 
 QUEUES_SHOWN = 8

@@ -2,8 +2,7 @@
 
 from starlette.responses import Response
 
-from oxcart import codec
-from oxcart.dashboard import formats
+from oxcart import codec, formats
 from oxcart.dashboard.pages import MOST_ROWS
 from oxcart.dashboard.view import View
 from oxcart.masking import mask

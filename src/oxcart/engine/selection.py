@@ -1,4 +1,4 @@
-"""The jobs that a bulk action is about, and the actions. The command line uses this too."""
+"""The jobs that a bulk action is about, for the command line and the dashboard."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Numbers, times and values, as the pages and the command line write them."""
+"""Numbers, times and values, as the dashboard and the command line write them."""
 
 import json
 from datetime import UTC, datetime
