@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 WORKER_CHECKS = "from orders.checks_on_worker import run; run()"
 
 
-class Site:
+class DjangoProject:
     def __init__(self, folder):
         self.folder = shutil.copytree(Path(__file__).with_name("project"), folder / "project")
 
@@ -38,7 +38,7 @@ class Site:
 
 @pytest.fixture
 def site(tmp_path):
-    return Site(tmp_path)
+    return DjangoProject(tmp_path)
 
 
 def test_the_tasks_api_on_a_harness(site):
@@ -64,6 +64,11 @@ def test_commands_need_no_app_and_the_plain_command_sets_up_django(site):
     site.python(*worker, DJANGO_SETTINGS_MODULE="mysite.settings")
     assert "orders.tasks.echo" in site.manage("oxcart", "jobs", "list", "--state", "completed")
     assert "DJANGO_SETTINGS_MODULE" in site.python(*worker, status=2)
+
+
+def test_the_environment_comes_from_its_variable(site):
+    assert "mysite/staging" in site.manage("oxcart", "status", OXCART_ENV="staging")
+    assert "set OXCART_ENV" in site.manage("oxcart", "status", "--environment=staging", status=1)
 
 
 def test_the_project_still_starts_on_another_backend(site):

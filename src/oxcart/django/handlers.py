@@ -11,7 +11,7 @@ from asgiref.sync import sync_to_async
 
 from oxcart.django import results
 from oxcart.django.api import base, normalize_json, signals
-from oxcart.errors import Fail, RetryAfter, Snooze
+from oxcart.errors import Fail
 from oxcart.jobcontext import context
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def handler_for(app: DjangoApp, task: Any) -> Callable[..., Any]:
     def run(*_: Any, **__: Any) -> Any:
         attempt = _Attempt(app, task)
         try:
-            value = _as_json(attempt.call())
+            value = attempt.storable(attempt.call())
         except BaseException as error:
             attempt.raised(error)
             raise
@@ -32,7 +32,7 @@ def handler_for(app: DjangoApp, task: Any) -> Callable[..., Any]:
         # Receivers are free to use the ORM, so signals are sent from a thread.
         attempt = await sync_to_async(_Attempt)(app, task)
         try:
-            value = _as_json(await attempt.call())
+            value = attempt.storable(await attempt.call())
         except BaseException as error:
             await sync_to_async(attempt.raised)(error)
             raise
@@ -58,40 +58,31 @@ class _Attempt:
             func = functools.partial(func, base.TaskContext(task_result=self._result))
         return self._job.definition.signature.by_name(func)(**args)
 
+    def storable(self, value: Any) -> Any:
+        """Checked here, so that no receiver hears of a success that cannot be stored."""
+        try:
+            value = normalize_json(value)
+        except (TypeError, ValueError) as error:
+            # The work is done, and doing it again would end the same way.
+            raise Fail(f"A Django task must return what JSON can hold. {error}") from None
+        self._job.definition.signature.dump_result(value)
+        return value
+
     def returned(self, value: Any) -> Any:
         if not self._job.cancelled:
             self._send(signals.task_finished, results.succeeded(self._result, value))
-        elif self._is_last(error := InterruptedError(self._job.abort_reason)):
+        elif self._job.is_last_attempt(error := InterruptedError(self._job.abort_reason)):
             self._send(signals.task_finished, results.failed(self._result, error))
         return value
 
     def raised(self, error: BaseException) -> None:
-        if self._is_last(error):
+        if self._job.is_last_attempt(error):
             self._send(signals.task_finished, results.failed(self._result, error))
         results.note_class(error)
-
-    def _is_last(self, error: BaseException) -> bool:
-        job = self._job
-        retry = job.definition.retry_for(job.terms)
-        is_spent = job.attempt >= retry.attempts
-        if job.abort_reason:
-            return job.abort_reason == "cancel" or (job.abort_reason == "timeout" and is_spent)
-        if isinstance(error, Snooze):
-            return False
-        is_covered = isinstance(error, RetryAfter) or retry.covers(type(error))
-        return is_spent or isinstance(error, Fail) or not is_covered
 
     def _send(self, signal: Any, result: Any) -> None:
         """A receiver that fails is logged. It must not have a finished task run again."""
         signal.send_robust(type(result.task.get_backend()), task_result=result)
-
-
-def _as_json(value: Any) -> Any:
-    try:
-        return normalize_json(value)
-    except (TypeError, ValueError) as error:
-        # The work is done, and doing it again would end the same way.
-        raise Fail(f"A Django task must return what JSON can hold. {error}") from None
 
 
 def _signature(task: Any) -> inspect.Signature:

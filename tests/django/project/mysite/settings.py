@@ -16,6 +16,8 @@ TASKS = {
                     "retry": Retry(3, delay=0.01),
                     "limit": Limit(concurrency=1, key="customer"),
                 },
+                "orders.tasks.end": {"retry": Retry(2, delay=0.01, on=ConnectionError)},
+                "mail.tasks.interrupted": {"max_recoveries": 0},
                 "mail.tasks.hang": {"timeout": 0.05},
             },
         },

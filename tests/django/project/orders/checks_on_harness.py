@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 from django.db import transaction
 from django.test import TestCase, TransactionTestCase, override_settings
@@ -10,7 +11,7 @@ import oxcart
 from mail.tasks import digest, hang
 from mysite.api import exceptions, signals
 from orders.models import Heard, Order
-from orders.tasks import Declined, charge, echo, pay, unstorable
+from orders.tasks import Declined, charge, echo, end, pay, unstorable
 from oxcart.django import Backend, app
 from oxcart.testing import Harness
 
@@ -81,6 +82,13 @@ class Results(OnHarness, TestCase):
         assert (result.status, result.attempts, len(result.errors)) == ("FAILED", 3, 3)
         assert self.heard() == ["RUNNING"] * 3 + ["FAILED"]
 
+    def test_receivers_hear_once_of_each_way_to_fail(self):
+        starts = {"fail": 1, "uncovered": 1, "too large": 1, "covered": 2, "snooze": 3}
+        for how, count in starts.items():
+            Heard.objects.all().delete()
+            assert self.finished(end.enqueue(how, heard=True)).status == "FAILED"
+            assert self.heard() == ["RUNNING"] * count + ["FAILED"], how
+
     def test_what_the_engine_ends_has_an_error_too(self):
         cancelled = pay.enqueue(1)
         app.job(cancelled.id).cancel()
@@ -127,6 +135,11 @@ class Transactions(OnHarness, TransactionTestCase):
                 raise KeyError
             self.jobs.assert_not_enqueued()
         assert [job.id for job in self.jobs.drain()] == [kept.id]
+
+    def test_with_no_database_a_job_is_stored_at_once(self):
+        with mock.patch.object(app, "database", None), transaction.atomic():
+            pay.enqueue(1)
+            self.jobs.assert_enqueued(pay, order_id=1)
 
     def test_an_async_task_and_its_receivers_use_the_orm(self):
         Order.objects.create()

@@ -4,13 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 from django.core.management import call_command
 from django.db import transaction
 from django.utils import timezone
 
-from mail.tasks import digest
+from mail.tasks import digest, interrupted, still_connected
 from orders.models import Heard, Order
 from orders.tasks import Declined, charge, connect, pay
 from oxcart.django import app
@@ -18,13 +19,20 @@ from oxcart.django import app
 
 def run():
     call_command("migrate", run_syncdb=True, verbosity=0)
-    command = [sys.executable, "manage.py", "oxcart", "worker", "--processes", "1"]
+    command = [sys.executable, "manage.py", "oxcart", "worker", "--processes=1", "--grace=1"]
     with subprocess.Popen(command) as worker:
         try:
             check_jobs(worker)
+            last = interrupted.enqueue(heard=True)
+            deadline = time.monotonic() + 40
+            while not Heard.objects.filter(job=last.id).exists():
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
         finally:
             worker.send_signal(signal.SIGTERM)
     assert worker.returncode == 0
+    assert app.job(last.id).info().state == "failed"
+    assert Heard.objects.filter(job=last.id, status="FAILED").count() == 1
 
 
 def finished(result):
@@ -55,3 +63,4 @@ def check_jobs(worker):
     first, second = (finished(connect.enqueue()).return_value for _ in range(2))
     assert first == second and not second["was_connected"]
     assert first["pid"] not in (os.getpid(), worker.pid)
+    assert [finished(still_connected.enqueue()).return_value for _ in range(2)] == [[], [False]]

@@ -3,11 +3,12 @@ import os
 from django.db import connection
 
 from mysite.api import task
-from orders.models import Order
+from orders.models import Heard, Order
+from oxcart import Fail, Snooze
 from oxcart.django import app
 
 
-class Declined(Exception):
+class Declined(ConnectionError):
     pass
 
 
@@ -31,6 +32,15 @@ def echo(first, /, second: tuple = (), *rest, **named):
 @task
 def unstorable():
     return Order()
+
+
+@task
+def end(how, heard=False):
+    if how == "too large":
+        return "x" * 9 * 2**20
+    if how == "snooze" and Heard.objects.count() == 1:
+        raise Snooze(0.01)
+    raise {"fail": Fail, "uncovered": KeyError}.get(how, Declined)(how)
 
 
 @task
