@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from oxcart.engine.definition import PauseMode, pause_mode
 from oxcart.engine.info import JobInfo, describe
 from oxcart.engine.resolver import catch_up
 from oxcart.engine.stats import Stats, gather, is_idle
-from oxcart.errors import ConfigurationError, WaitTimeout
+from oxcart.errors import ConfigurationError, StoreUnavailable, WaitTimeout
 from oxcart.job import Job, id_of
 from oxcart.jobcontext import refuse_in_job
 from oxcart.model import ENDED, JobFilter, State
@@ -117,7 +118,8 @@ class Operations:
 
     def recover(self) -> int:
         """Take back the jobs of dead workers now, and return how many. Workers do this too."""
-        return recovery.sweep(self.engine)
+        now = self.engine.store.now()
+        return recovery.sweep(self.engine, lambda worker: now - worker.beat_at > worker.lease)
 
     def close(self) -> None:
         """Release connections. The app opens them again if it is used."""
@@ -138,13 +140,17 @@ class Operations:
         began, ended = time.monotonic(), threading.Event()
         stop_listening = self.engine.store.listen("ends", ended.set)
         try:
-            while not given_up.is_set() and not self.is_idle():
+            is_idle = self.is_idle()
+            while not is_idle and not given_up.is_set():
                 left = JOIN_POLL if limit is None else began + limit - time.monotonic()
                 if left <= 0:
                     raise WaitTimeout(f"The app still has work after {limit:g} s")
                 time.sleep(JOIN_REST)
                 ended.wait(min(left, JOIN_POLL))
                 ended.clear()
+                # A wait that has begun outlasts an outage, as one for a result does.
+                with contextlib.suppress(StoreUnavailable):
+                    is_idle = self.is_idle()
         finally:
             stop_listening()
 
@@ -157,20 +163,12 @@ class Operations:
     ) -> tuple[PauseKind, tuple[str, ...], PauseMode]:
         if sum(target is not None for target in (queue, task, schedule, webhook)) != 1:
             raise ConfigurationError("Name exactly one of queue, task, schedule and webhook")
-        registry = self.engine.registry
         if named := task or schedule:
-            name = _name("task" if task else "schedule", named)
-            definition = registry.tasks.get(name)
-            mode = definition.when_paused if definition else "hold"
-            if schedule:
-                return "schedule", (name,), mode
-            return "task", definition.names if definition else (name,), mode
+            name, terms = _name("task" if task else "schedule", named), self.engine.pause_terms()
+            mode = terms.task_modes.get(name, "hold")
+            return ("task", terms.names_of(name), mode) if task else ("schedule", (name,), mode)
         name = WEBHOOK_QUEUE + _name("webhook", webhook) if webhook else _name("queue", queue or "")
-        return (
-            "queue",
-            (name,),
-            registry.queues[name].when_paused if name in registry.queues else "hold",
-        )
+        return "queue", (name,), self.engine.pause_terms().queue_modes.get(name, "hold")
 
 
 def job_filter(state: States, task: str | Named | None, queue: str | None) -> JobFilter:

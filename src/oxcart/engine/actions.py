@@ -48,7 +48,7 @@ def cancel(engine: Engine, ids: Sequence[str]) -> int:
     pages = [until_no_conflict(attempt, page) for page in _pages(ids)]
     rows = [row for page in pages for row in page]
     # With no worker left to notice, a job whose holder is provably dead would stay running.
-    if any(row.state is State.RUNNING for row in rows) and sweep(engine, witnessed=0):
+    if any(row.state is State.RUNNING for row in rows) and sweep(engine, lambda worker: False):
         until_no_conflict(lambda: finish_cancels(engine, Controls.read(store)))
     if any(row.watched for row in rows):
         catch_up(engine)

@@ -73,9 +73,10 @@ class Pauses:
     def names(self, kind: PauseKind) -> frozenset[str]:
         return frozenset(pause.name for pause in self.all.values() if pause.kind == kind)
 
-    def covering(self, queue: str, task: str) -> list[Pause]:
-        """The pauses that cover a job, strictest first."""
-        found = filter(None, (self.of("queue", queue), self.of("task", task)))
+    def covering(self, queue: str, *task_names: str) -> list[Pause]:
+        """The pauses that cover a job, strictest first. One name of its task stands for all."""
+        of_task = next(filter(None, (self.of("task", name) for name in task_names)), None)
+        found = filter(None, (self.of("queue", queue), of_task))
         return sorted(found, key=lambda pause: -_STRICTNESS.index(pause.mode))
 
 

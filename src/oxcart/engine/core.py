@@ -23,6 +23,7 @@ from oxcart.engine.controls import Pauses
 from oxcart.engine.definition import Definition, TaskOptions
 from oxcart.engine.discovery import Discovery
 from oxcart.engine.prepared import MERGERS
+from oxcart.engine.presence import PauseTerms, merged_pause_terms
 from oxcart.engine.registry import Registry
 from oxcart.engine.waiting import Waiter
 from oxcart.errors import UsageError
@@ -116,6 +117,9 @@ class Engine:
         definition = Definition(target, defaults | options, self.settings.max_payload)
         self.registry.add_task(definition)
         return definition
+
+    def pause_terms(self) -> PauseTerms:
+        return merged_pause_terms(self.registry.pause_terms(), self.store.workers())
 
     def before_blocking(self, call: str) -> None:
         for guard in list(self.wait_guards):

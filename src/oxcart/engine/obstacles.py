@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from oxcart.engine.controls import Controls
-from oxcart.engine.presence import Presence, is_alive, read_presence
+from oxcart.engine.presence import PauseTerms, Presence, is_alive, read_presence
 from oxcart.model import ENDED, Gate, JobFilter, JobRow, State
 from oxcart.policy.ledger import Ledger
 from oxcart.policy.parents import BATCH_TASK, TWIN
@@ -41,15 +41,20 @@ class Obstacles:
             yield f"{wait} {_clock(row.run_at)}"
         if row.task == BATCH_TASK:
             return
-        yield from map(str, self._controls.pauses.covering(row.queue, row.task))
+        if (pauses := self._controls.pauses).all:
+            yield from map(str, pauses.covering(row.queue, *self._pause_terms.names_of(row.task)))
         yield from self._breaker(row)
-        if row.state is State.QUEUED:
-            yield from self._limits(row)
         serving = [worker for worker in self._workers if worker.serves(row.queue)]
+        able = [worker for worker in serving if row.task in worker.tasks]
+        has_room = any(row.task not in worker.tasks_without_room for worker in able)
+        if row.state is State.QUEUED:
+            yield from self._limits(row, has_room)
         if not serving:
             yield f"no live worker serves queue {row.queue!r}"
-        elif not any(row.task in worker.tasks for worker in serving):
+        elif not able:
             yield f"no live worker on queue {row.queue!r} knows task {row.task!r}"
+        elif row.state is State.QUEUED and not has_room:
+            yield "every worker that could run it is busy"
 
     def _parents(self, row: JobRow, ledger: Ledger) -> Iterator[str]:
         if ledger.filling:
@@ -83,7 +88,7 @@ class Obstacles:
             else:
                 yield f"{name} is half open, and waits for a probe to succeed"
 
-    def _limits(self, row: JobRow) -> Iterator[str]:
+    def _limits(self, row: JobRow, has_room: bool) -> Iterator[str]:
         for gate in self._gates:
             if not covers(gate, row.queue, row.task, row.key):
                 continue
@@ -91,7 +96,8 @@ class Obstacles:
             if gate.concurrency is not None and self._in_use(gate, key) >= gate.concurrency:
                 limit = f"concurrency limit of {gate.concurrency}"
                 yield f"{gate.name} is at its {limit}{_for_key(key)}"
-            elif gate.rate is not None:
+            elif gate.rate is not None and has_room:
+                # A store does not say how much of a rate is spent, but a free slot shows it.
                 yield f"{gate.name} has a rate limit, and this job awaits its turn{_for_key(key)}"
 
     def _in_use(self, gate: Gate, key: str) -> int:
@@ -104,6 +110,10 @@ class Obstacles:
     @cached_property
     def _controls(self) -> Controls:
         return Controls.read(self._store)
+
+    @cached_property
+    def _pause_terms(self) -> PauseTerms:
+        return self._engine.pause_terms()
 
     @cached_property
     def _workers(self) -> list[Presence]:

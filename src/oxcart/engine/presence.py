@@ -1,9 +1,12 @@
 """What a worker says of itself with each heartbeat."""
 
+from collections.abc import Iterable
+
 import msgspec
 from msgspec import Struct, field
 
 from oxcart import posix
+from oxcart.engine.definition import PauseMode
 from oxcart.model import Gate, WorkerRow
 
 
@@ -12,6 +15,18 @@ class RunnerInfo(Struct, frozen=True):
     executors: tuple[str, ...]
     busy: int
     done: int
+
+
+class PauseTerms(Struct, omit_defaults=True):
+    """What an app has declared that bears on pausing. Most tasks and queues declare nothing."""
+
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By each name of a task that has aliases: all of them."""
+    task_modes: dict[str, PauseMode] = field(default_factory=dict)
+    queue_modes: dict[str, PauseMode] = field(default_factory=dict)
+
+    def names_of(self, task: str) -> tuple[str, ...]:
+        return self.names.get(task, (task,))
 
 
 class Presence(Struct, kw_only=True):
@@ -25,6 +40,8 @@ class Presence(Struct, kw_only=True):
     stopping: bool = False
     queues: list[str] | None = None
     tasks: list[str] = field(default_factory=list)
+    tasks_without_room: list[str] = field(default_factory=list)
+    pause_terms: PauseTerms = field(default_factory=PauseTerms)
     gates: list[Gate] = field(default_factory=list)
     max_recoveries: dict[str, int] = field(default_factory=dict)
     """For the tasks that do not have the default."""
@@ -44,6 +61,16 @@ _decode = msgspec.json.Decoder(Presence).decode
 
 def read_presence(worker: WorkerRow) -> Presence:
     return _decode(worker.info)
+
+
+def merged_pause_terms(own: PauseTerms, workers: Iterable[WorkerRow]) -> PauseTerms:
+    """Workers speak for the tasks and queues that this process has not declared."""
+    merged = PauseTerms()
+    for terms in (*(read_presence(worker).pause_terms for worker in workers), own):
+        merged.names |= terms.names
+        merged.task_modes |= terms.task_modes
+        merged.queue_modes |= terms.queue_modes
+    return merged
 
 
 def is_alive(worker: WorkerRow, presence: Presence, now: float) -> bool:

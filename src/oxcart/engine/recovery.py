@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,19 +25,14 @@ log = logging.getLogger("oxcart")
 RECOVERIES = "recoveries"
 
 
-def sweep(engine: Engine, witnessed: float = math.inf) -> int:
-    """Revoke the dead and requeue their jobs. Returns how many jobs that was.
-
-    `witnessed` is for how long the caller has been reaching the store without a break. A silence
-    longer than that may be the store's own, so it proves nothing about the worker.
-    """
+def sweep(engine: Engine, is_silent: Callable[[WorkerRow], bool]) -> int:
+    """Revoke the silent and the provably dead, and requeue their jobs. Returns how many jobs."""
     store, recovered = engine.store, 0
-    now = store.now()
     for worker in store.workers():
         lock = read_presence(worker).lock
         is_gone = posix.holders_are_dead(lock)
-        is_silent = min(now - worker.beat_at, witnessed) > worker.lease
-        if (worker.revoked or is_gone or is_silent) and store.revoke(worker.id, worker.beat_at):
+        is_dead = worker.revoked or is_gone or is_silent(worker)
+        if is_dead and store.revoke(worker.id, worker.beat_at):
             recovered += until_no_conflict(_requeue, engine, worker)
             store.forget(worker.id)
             if is_gone and Path(lock).name.startswith("oxcart-"):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from oxcart import checks
 from oxcart.engine.definition import Definition, PauseMode
+from oxcart.engine.presence import PauseTerms
 from oxcart.errors import ConfigurationError
 from oxcart.model import Gate
 from oxcart.modules import module_file
@@ -76,6 +77,14 @@ class Registry:
                 name = f"limit {limit.name}" if limit.name else f"task {definition.name}"
                 sharing.setdefault(name, (limit, []))[1].extend(definition.names)
         return gates + [limit.gate(name, tasks=tasks) for name, (limit, tasks) in sharing.items()]
+
+    def pause_terms(self) -> PauseTerms:
+        tasks, queues = list(self.tasks.items()), list(self.queues.items())
+        return PauseTerms(
+            {name: task.names for name, task in tasks if len(task.names) > 1},
+            {name: task.when_paused for name, task in tasks if task.when_paused != "hold"},
+            {name: queue.when_paused for name, queue in queues if queue.when_paused != "hold"},
+        )
 
     def _check_shared_limit(self, definition: Definition) -> None:
         limit = definition.limit

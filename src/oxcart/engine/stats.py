@@ -100,8 +100,10 @@ def is_idle(
     if backlog.mail or any(concerns(*pair) for pair in backlog.running):
         return False
     pending = [pair for pair in backlog.pending if concerns(*pair)]
-    pauses = Pauses.read(engine.store) if pending else Pauses()
-    return all(pauses.covering(*pair) for pair in pending)
+    if not pending or not (pauses := Pauses.read(engine.store)).all:
+        return not pending
+    terms = engine.pause_terms()
+    return all(pauses.covering(queue, *terms.names_of(task)) for queue, task in pending)
 
 
 def _by_state(counts: Iterable[Count]) -> dict[State, int]:

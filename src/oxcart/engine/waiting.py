@@ -61,6 +61,7 @@ class Waiter:
         self.calls = CallQueue()
         self._engine = engine
         self._lock = threading.Lock()
+        self._looking = threading.Lock()
         self._watches: dict[str, list[Watch]] = {}
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
@@ -86,6 +87,11 @@ class Waiter:
                     others = [w for w in self._watches.pop(watch.job_id, ()) if w is not watch]
                     if others:
                         self._watches[watch.job_id] = others
+
+    def catch_up(self, timeout: float) -> None:
+        """Deliver the jobs that have ended by now, and wait for their callbacks."""
+        self._deliver_ended(self._engine.store)
+        self.calls.flush(timeout)
 
     def close(self) -> None:
         with self._lock:
@@ -127,18 +133,23 @@ class Waiter:
         try:
             store = session.listen()
             looked_at = store.now()
-            if ids := list(self._watches):
-                unfinished = store.unfinished(ids)
-                others = [id for id in ids if id not in unfinished]
-                for start in range(0, len(others), READ_PAGE):
-                    self._deliver_ended(others[start : start + READ_PAGE])
+            if self._watches:
+                self._deliver_ended(store)
                 session.sign_in(looked_at)
         except StoreUnavailable as error:
             log.debug("Still waiting: %s", error)
         except Exception as error:
             self._deliver_to_all(error if isinstance(error, OxcartError) else OxcartError(error))
 
-    def _deliver_ended(self, ids: list[str]) -> None:
+    def _deliver_ended(self, store: Store) -> None:
+        with self._looking:
+            ids = list(self._watches)
+            unfinished = store.unfinished(ids) if ids else ()
+            others = [id for id in ids if id not in unfinished]
+            for start in range(0, len(others), READ_PAGE):
+                self._deliver_page(others[start : start + READ_PAGE])
+
+    def _deliver_page(self, ids: list[str]) -> None:
         rows = find(self._engine, ids)
         for id in ids:
             if (row := rows.get(id)) is None:

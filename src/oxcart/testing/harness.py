@@ -27,6 +27,8 @@ from oxcart.webhooks.recorder import WebhookRecorder
 
 ROUNDING = 1e-4
 """Sums of delays and sums of steps round differently. What is due this soon counts as due."""
+CALLBACKS_TAKE = 10.0
+"""How long the listeners and `on_done` callbacks of a run are waited for."""
 
 Ran = dict[str, BaseException | None]
 """By job id, in the order of their first attempts: what the latest attempt raised."""
@@ -183,9 +185,10 @@ class Harness:
             )
         try:
             yield {}
+            self._engine.waiter.catch_up(CALLBACKS_TAKE)
         finally:
             self._working.release()
-            self._engine.bus.flush()
+            self._engine.bus.flush(CALLBACKS_TAKE)
 
     def _run_due(self, ran: Ran, most: float = math.inf) -> None:
         attempts = 0

@@ -34,11 +34,18 @@ class Status:
             self._worker.lease.clock_offset,
             [_info(r) for r in self._pool.runners if r.pid],
         )
+        served = self._worker.selector.served
         return replace(
             plain_presence(self._worker, self._chores),
             started_at=self._started_at + offset,
             turned_at=self.turned_at + offset,
             stopping=self.is_stopping,
+            tasks_without_room=[
+                task
+                for executor, tasks in served.items()
+                if self._is_full(executor)
+                for task in tasks
+            ],
             busy=sum(runner.busy for runner in runners),
             done=self._pool.done,
             runners=runners,
@@ -78,6 +85,7 @@ def plain_presence(worker: WorkerView, chores: Sequence[Chore]) -> Presence:
         lock=worker.lease.life_lock.path,
         queues=None if options.queues is None else sorted(options.queues),
         tasks=sorted(tasks),
+        pause_terms=worker.engine.registry.pause_terms(),
         gates=worker.selector.limits,
         max_recoveries={
             name: definition.max_recoveries
