@@ -1,11 +1,58 @@
 import json
+import threading
 
 import pytest
 
 from oxcart import App, events
-from oxcart.brokers import MemoryDriver, Outgoing
+from oxcart.brokers import JobStateStore, MemoryDriver, Outgoing
 from tests.support.rabbitmq import rabbitmq, rabbitmq_queue  # noqa: F401
 from tests.support.sqs import sqs, sqs_server  # noqa: F401
+
+
+class RecordingDriver(MemoryDriver):
+    """Lists the limit of each receive, and the delay of each message that is released."""
+
+    def __init__(self):
+        super().__init__()
+        self.limits, self.delays = [], []
+
+    def receive(self, queue, limit, wait, visibility):
+        self.limits.append(limit)
+        return super().receive(queue, limit, wait, visibility)
+
+    def extend(self, queue, messages, visibility):
+        super().release(queue, messages, visibility)
+
+    def release(self, queue, messages, delay):
+        super().release(queue, messages, delay)
+        self.delays += [delay] * len(messages)
+
+
+class DictStates(JobStateStore):
+    def __init__(self):
+        self.rows, self.is_down, self._lock = {}, False, threading.Lock()
+
+    def read(self, ids):
+        if self.is_down:
+            raise OSError("the table is away")
+        return {id: self.rows[id] for id in ids if id in self.rows}
+
+    def write(self, state):
+        with self._lock:
+            if getattr(self.rows.get(state.id), "version", 0) != state.version - 1:
+                return False
+            self.rows[state.id] = state
+            return True
+
+
+def bind(app, driver, handler, broker_options=(), **options):
+    task = app.task(handler, name="work", **options)
+    settings = {"poll_interval": 0.05} | dict(broker_options)
+    return task, app.broker(driver, {"orders": task}, **settings)
+
+
+def state_of(broker):
+    return broker.status()["orders"].state
 
 
 def envelope(id, task="work", **payload):
@@ -36,7 +83,7 @@ def app(make_app):
 
 @pytest.fixture
 def driver():
-    return MemoryDriver()
+    return RecordingDriver()
 
 
 @pytest.fixture

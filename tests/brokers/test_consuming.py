@@ -1,25 +1,20 @@
+import json
 import threading
-import time
 from contextvars import ContextVar
 
 import pytest
 
 import oxcart
-from oxcart import Breaker, Limit, Retry, events
+from oxcart import Retry, events
 from oxcart.brokers import MemoryDriver
+from oxcart.brokers.polling import unsent
 from oxcart.errors import JobCancelled, JobFailed
-from oxcart.model import Change
-from tests.brokers.conftest import envelope, send
+from tests.brokers.conftest import bind, envelope, send, state_of
 from tests.support import eventually
 
 
-def bind(app, driver, handler, broker_options=(), **options):
-    task = app.task(handler, name="work", **options)
-    return task, app.broker(driver, {"orders": task}, poll_interval=0.05, **dict(broker_options))
-
-
-def state_of(broker):
-    return broker.status()["orders"].state
+def with_options(options):
+    return json.dumps(json.loads(envelope("o")) | {"oxcart": options}).encode()
 
 
 def test_steps_retries_follow_ups_and_children_work_on_each_store(make_app, url, driver):
@@ -62,7 +57,7 @@ def test_a_dead_letter_is_replayed_through_the_broker_on_each_store(make_app, ur
         assert job.result(timeout=30) == 1
 
 
-def test_a_job_sent_by_name_from_another_app_is_relayed(make_app, sqlite_url, driver):
+def test_a_job_sent_by_name_from_another_app_is_published_for_it(make_app, sqlite_url, driver):
     app = make_app(sqlite_url)
     bind(app, driver, lambda n: n + 1)
     job = make_app(sqlite_url).send("work", {"n": 1})
@@ -82,40 +77,6 @@ def test_a_jobs_own_options_and_context_travel_with_it(make_app, driver):
     assert app.job(id).result() == "acme"
 
 
-def test_nothing_is_acknowledged_until_the_outcome_is_recorded(app, driver, monkeypatch):
-    runs, apply = [], app.engine.store.apply
-
-    def refuse_outcomes(change: Change):
-        if any(row.state == "completed" for row in change.updates):
-            raise oxcart.StoreUnavailable("away")
-        apply(change)
-
-    work, broker = bind(app, driver, lambda: runs.append(1), {"visibility": 0.6})
-    monkeypatch.setattr(app.engine.store, "apply", refuse_outcomes)
-    with app.worker():
-        job = work.enqueue()
-        eventually(lambda: state_of(broker) == "state_down")
-        assert driver.depth("orders") == 1
-        monkeypatch.undo()
-        eventually(lambda: driver.depth("orders") == 0)
-    assert (job.info().state, runs) == ("completed", [1])
-
-
-def test_a_claim_whose_reply_is_lost_strands_nothing(app, driver, monkeypatch):
-    apply = app.engine.store.apply
-
-    def lose_reply(change: Change):
-        apply(change)
-        if any(row.state == "running" for row in change.updates):
-            monkeypatch.undo()
-            raise oxcart.StoreUnavailable("lost")
-
-    work, _ = bind(app, driver, lambda: "ran", limit=Limit(concurrency=1))
-    monkeypatch.setattr(app.engine.store, "apply", lose_reply)
-    with app.worker():
-        assert work.enqueue().result(timeout=30) == "ran"
-
-
 def test_a_duplicate_is_kept_while_the_first_runs_and_dropped_after(app, driver, heard):
     runs, go = [], threading.Event()
     bind(app, driver, lambda: runs.append(1) or go.wait(30))
@@ -131,10 +92,74 @@ def test_a_duplicate_is_kept_while_the_first_runs_and_dropped_after(app, driver,
     assert [event.job_id for event in heard(events.MessageSkipped)] == ["a", "a"]
 
 
+def test_racing_workers_run_each_job_once_on_each_store(make_app, url, driver):
+    app, runs = make_app(url), []
+    bind(app, driver, lambda n: runs.append(n), {"batch_size": 3})
+    with app.worker(), app.worker(), app.worker():
+        send(driver, *(envelope(f"job-{n}", n=n) for n in range(40) for _ in range(4)))
+        eventually(lambda: driver.depth("orders") == 0)
+    assert sorted(runs) == list(range(40))
+
+
+def test_an_alias_a_number_for_an_id_and_unknown_keys_are_accepted(app, driver):
+    bind(app, driver, lambda: "ran", aliases=["old"])
+    send(driver, b'{"jobId": 7, "processorKey": "old", "payload": {}, "sentBy": "php"}')
+    with app.worker():
+        eventually(lambda: driver.depth("orders") == 0)
+    assert app.job("7").result() == "ran"
+
+
+def test_without_an_envelope_the_message_id_is_the_job_id(app, driver):
+    runs = []
+    bind(app, driver, lambda event: runs.append(event), {"envelope": False})
+    with app.worker():
+        for _ in range(2):
+            send(driver, b'{"Records": []}')
+            eventually(lambda: driver.depth("orders") == 0)
+    assert (runs, [job.id for job in app.list_jobs()]) == ([{"Records": []}], ["message-0"])
+
+
+def test_a_retry_waits_on_the_broker_even_if_it_is_delivered_early(app, driver):
+    work, _ = bind(app, driver, lambda: 1 / 0, retry=Retry(2, delay=600, jitter=False))
+    job = work.enqueue()
+    with app.worker():
+        eventually(lambda: driver.delays)
+        send(driver, envelope(job.id))
+        eventually(lambda: len(driver.delays) == 2)
+    assert driver.delays == [pytest.approx(600, abs=60)] * 2
+    assert (job.info().state, len(job.info().attempts)) == ("scheduled", 1)
+    assert driver.depth("orders") == 2
+
+
+def test_only_an_id_that_was_given_to_a_malformed_message_cannot_be_replayed(app, driver):
+    work, _ = bind(app, driver, lambda: "ran")
+    job = work.using(id="malformed-rows-report").enqueue()
+    job.cancel()
+    driver.acknowledge("orders", driver.receive("orders", 1, 0, 30))
+    job.replay()
+    with app.worker():
+        assert job.result(timeout=30) == "ran"
+
+
+def test_a_replay_is_published_however_long_the_backlog(app, driver, monkeypatch):
+    monkeypatch.setattr(unsent, "PAGE", 2)
+    monkeypatch.setattr(unsent, "EVERY", 0.05)
+    work, _ = bind(app, driver, lambda: "ran")
+    old = work.enqueue()
+    old.cancel()
+    app.enqueue_many(work.prepare() for _ in range(2000))
+    driver.acknowledge("orders", driver.receive("orders", 2001, 0, 30))
+    with app.worker():
+        eventually(lambda: driver.limits)
+        old.replay()
+        assert old.result(timeout=30) == "ran"
+
+
 def test_malformed_messages_become_dead_letters_with_body_and_reason(app, driver, heard):
     bind(app, driver, lambda value=None: "ran")
     app.task(lambda: None, name="other").using(id="taken").enqueue()
     deep = b'{"jobId":"d","processorKey":"work","payload":{"value":%b}}' % (b"[" * 300 + b"]" * 300)
+    retry_for_ever = {"retry": {"attempts": 2, "delay": 1e308, "max_delay": 1e308}}
     reasons = {
         b"not json": "not UTF-8 JSON",
         b"\xff\x00": "not UTF-8 JSON",
@@ -145,7 +170,10 @@ def test_malformed_messages_become_dead_letters_with_body_and_reason(app, driver
         envelope("good", task="other"): "processorKey is 'other'",
         envelope("taken"): "another task",
         b'{"jobId": "p", "processorKey": "work"}': "payload must be",
-        b'{"jobId": "o", "processorKey": "work", "payload": {}, "oxcart": 1}': "oxcart field",
+        with_options(1): "oxcart field",
+        with_options(retry_for_ever): "oxcart field",
+        with_options({"retry": {"attempts": -1}}): "oxcart field",
+        with_options({"timeout": -1}): "oxcart field",
     }
     send(driver, *reasons, envelope("good"))
     with app.worker():
@@ -178,49 +206,6 @@ def test_cancel_stops_a_running_job_and_drops_a_waiting_one(app, driver):
             app.job("running").result(timeout=30)
         eventually(lambda: driver.depth("orders") == 0)
     assert runs == ["running"]
-
-
-def test_a_paused_queue_is_not_polled(app, driver):
-    work, broker = bind(app, driver, lambda: "ran")
-    assert state_of(broker) == "stopped"
-    app.pause(queue="orders")
-    job = work.enqueue()
-    with app.worker():
-        eventually(lambda: state_of(broker) == "paused")
-        assert broker.status()["orders"].pollers[0].received == 0
-        app.resume(queue="orders")
-        assert job.result(timeout=30) == "ran"
-
-
-def test_limits_hold_across_workers(make_app, sqlite_url, driver):
-    app, running, most = make_app(sqlite_url), set(), []
-
-    def handler(n):
-        running.add(n)
-        most.append(len(running))
-        time.sleep(0.03)
-        running.remove(n)
-
-    work, _ = bind(app, driver, handler, limit=Limit(concurrency=2, rate="6/s"))
-    jobs = app.enqueue_many(work.prepare(n) for n in range(12))
-    with app.worker(), app.worker():
-        app.join(timeout=30)
-    starts = sorted(job.info().started_at.timestamp() for job in jobs)
-    assert len(most) == 12 and max(most) <= 2
-    assert starts[-1] - starts[0] >= 0.9
-
-
-def test_an_open_breaker_stops_the_polling_until_a_probe_succeeds(app, driver, heard):
-    work, broker = bind(app, driver, lambda n: 1 / n, breaker=Breaker(threshold=1, open_for=1.5))
-    with app.worker():
-        work.enqueue(0)
-        eventually(lambda: heard(events.BreakerOpened))
-        jobs = [work.enqueue(1), work.enqueue(1)]
-        eventually(lambda: state_of(broker) == "breaker_open" or heard(events.BreakerHalfOpen))
-        assert [job.result(timeout=30) for job in jobs] == [1, 1]
-    probe, next_job = sorted((job.info() for job in jobs), key=lambda info: info.started_at)
-    assert probe.started_at.timestamp() >= heard(events.BreakerHalfOpen)[0].at - 0.05
-    assert next_job.started_at >= probe.ended_at
 
 
 def test_a_burst_worker_waits_for_retries_and_then_stops(app, driver):

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -8,27 +7,10 @@ import pytest
 
 import oxcart
 from oxcart import Retry, State, events
-from oxcart.brokers import JobState, JobStateStore
+from oxcart.brokers import JobState
 from oxcart.errors import JobFailed
-from tests.brokers.conftest import envelope, send
+from tests.brokers.conftest import DictStates, envelope, send
 from tests.support import eventually
-
-
-class DictStates(JobStateStore):
-    def __init__(self):
-        self.rows, self.is_down, self._lock = {}, False, threading.Lock()
-
-    def read(self, ids):
-        if self.is_down:
-            raise OSError("the table is away")
-        return {id: self.rows[id] for id in ids if id in self.rows}
-
-    def write(self, state):
-        with self._lock:
-            if getattr(self.rows.get(state.id), "version", 0) != state.version - 1:
-                return False
-            self.rows[state.id] = state
-            return True
 
 
 @pytest.fixture
@@ -99,6 +81,17 @@ def test_a_failing_table_holds_jobs_and_a_failing_sink_changes_nothing(app, bind
         states.is_down = False
         assert job.result(timeout=30) == 1
         eventually(lambda: driver.depth("orders") == 0)
+
+
+def test_an_outcome_waits_for_a_failing_table_and_its_message_too(app, bind, driver, states):
+    work, broker = bind(app, lambda: setattr(states, "is_down", True))
+    with app.worker():
+        job = work.enqueue()
+        eventually(lambda: broker.status()["orders"].state == "state_down")
+        assert (job.info().state, driver.depth("orders")) == ("running", 1)
+        states.is_down = False
+        eventually(lambda: driver.depth("orders") == 0)
+    assert (job.info().state, states.rows[job.id].state) == ("completed", "completed")
 
 
 def test_the_email_digest_example_runs(tmp_path):

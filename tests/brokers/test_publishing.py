@@ -6,8 +6,10 @@ from decimal import Decimal
 
 import pytest
 
-from oxcart import Limit, Retry
+import oxcart
+from oxcart import Breaker, Limit, Retry
 from oxcart.brokers import BrokerUnavailable, MemoryDriver
+from oxcart.brokers.sqs import SQSDriver
 from oxcart.errors import ConfigurationError, InvalidArguments, JobNotFound, Paused, UsageError
 
 
@@ -108,7 +110,14 @@ def test_pause_modes_hold_at_publish(app, work, driver):
 
 @pytest.mark.parametrize(
     "options",
-    [{"priority": 1}, {"expires": 5}, {"unique": "k"}, {"depends_on": ["a"]}, {"queue": "x"}],
+    [
+        {"priority": 1},
+        {"expires": 5},
+        {"unique": "k"},
+        {"depends_on": ["a"]},
+        {"queue": "x"},
+        {"connection": "any"},
+    ],
     ids=str,
 )
 def test_job_options_that_a_broker_cannot_honour_are_refused(work, options):
@@ -118,7 +127,13 @@ def test_job_options_that_a_broker_cannot_honour_are_refused(work, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"priority": 1}, {"expires": 5}, {"queue": "x"}, {"limit": Limit(1, key="a")}],
+    [
+        {"priority": 1},
+        {"expires": 5},
+        {"queue": "x"},
+        {"limit": Limit(1, key="a")},
+        {"limit": Limit(1, name="shared")},
+    ],
     ids=str,
 )
 def test_task_options_that_a_broker_cannot_honour_are_refused(app, driver, options):
@@ -138,6 +153,11 @@ def test_a_wrong_declaration_is_refused(app, work, driver):
         ("needs a QueueDriver", ("amqp://", {"other": pair}), {}),
         ("did you mean 'poll_interval'", (driver, {"other": pair}), {"pol_interval": 1}),
         ("its one argument", (driver, {"other": pair}), {"envelope": False}),
+        ("True or False", (driver, {"other": pair}), {"envelope": "no"}),
+        ("batch_size", (driver, {"other": pair}), {"batch_size": 0}),
+        ("visibility can be at most", (SQSDriver(), {"other": pair}), {"visibility": 86400}),
+        ("leave out per_key", (driver, {"other": pair}), {"breaker": Breaker(per_key=True)}),
+        ("needs tasks by queue", (driver, {}), {}),
     ]:
         with pytest.raises(ConfigurationError, match=message):
             app.broker(*arguments, **options)
@@ -146,6 +166,17 @@ def test_a_wrong_declaration_is_refused(app, work, driver):
 def test_a_broker_job_cannot_join_a_batch(app, work):
     with pytest.raises(UsageError, match="bound to a broker"), app.batch() as batch:
         batch.add(work.prepare())
+
+
+def test_a_broker_job_cannot_be_scheduled(app, work):
+    with pytest.raises(UsageError, match="bound to a broker"):
+        app.schedules.add("hourly", work.prepare(), every=3600)
+
+
+def test_a_broker_job_cannot_be_a_follow_up(app, work):
+    parent = app.task(lambda: oxcart.context().follow_up(work.prepare()), name="parent")
+    with app.worker(), pytest.raises(oxcart.JobFailed, match="bound to a broker"):
+        parent.enqueue().result(timeout=30)
 
 
 def test_without_an_envelope_the_argument_is_the_body(app, driver):

@@ -186,6 +186,27 @@ def test_what_rabbitmq_pushed_and_nobody_took_goes_to_others(rabbitmq, rabbitmq_
     idle.close()
 
 
+@on_rabbitmq
+def test_a_delayed_message_keeps_its_publishers_properties(rabbitmq, rabbitmq_queue):
+    driver = RabbitMQDriver(rabbitmq.url)
+    sent = pika.BasicProperties(headers={"trace": "abc"}, message_id="a", correlation_id="b")
+    with rabbitmq.channel() as channel:
+        channel.basic_publish("", rabbitmq_queue, b"", sent)
+        driver.release(rabbitmq_queue, driver.receive(rabbitmq_queue, 1, 30, 30), 0.1)
+        driver.close()
+        got = eventually(lambda: channel.basic_get(rabbitmq_queue)[1])
+    assert (got.headers["trace"], got.message_id, got.correlation_id) == ("abc", "a", "b")
+
+
+@on_rabbitmq
+def test_deliveries_count_as_signs_of_life_for_the_heartbeat(rabbitmq, rabbitmq_queue):
+    driver = RabbitMQDriver(rabbitmq.url)
+    driver.enqueue(rabbitmq_queue, [Outgoing("a", b"1" * 100_000)])
+    [message] = driver.receive(rabbitmq_queue, 1, 30, 30)
+    assert message.receipt.consumer._pika.bytes_received > 100_000
+    driver.close()
+
+
 @on_sqs
 def test_a_fifo_queue_runs_in_order_through_retries(app, sqs):
     queue, runs = sqs.create(".fifo", FifoQueue="true"), []

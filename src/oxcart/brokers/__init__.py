@@ -1,11 +1,7 @@
 """Jobs that travel on an outside broker, as a second source for the same workers.
 
-    enqueue ─► binding ─► driver ─► poller ─► books (claim) ─► runners
-                            ▲                                     │
-                            └─ custody (acknowledge) ◄─ settler ◄─┘ books (record)
-
-The broker owns delivery. The books, which are rows in the app's store, decide whether a delivery
-runs, and a team's own `JobStateStore` can overrule them.
+`broker.py` declares one, `binding.py` publishes jobs to it, and `polling/` is what a worker does
+with its messages. `driver.py` is the contract that `memory.py`, `sqs.py` and `rabbitmq/` fulfil.
 """
 
 from oxcart.brokers.broker import Broker

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from oxcart.brokers.driver import BrokerUnavailable, Outgoing, QueueDriver, explain
-from oxcart.brokers.envelope import Format
+from oxcart.brokers.envelope import BodyFormat
 from oxcart.brokers.options import Settings
 from oxcart.engine.admission import CHUNK, Receipt
 from oxcart.engine.controls import Pauses
@@ -42,7 +42,7 @@ class Binding:
         self.queue = queue
         self.definition = definition
         self.settings = settings
-        self.format = Format(definition, settings.envelope, engine.settings.max_payload)
+        self.format = BodyFormat(definition, settings.envelope, engine.settings.max_payload)
         self._check_task()
 
     def check(self, options: Mapping[str, Any]) -> None:
@@ -69,7 +69,7 @@ class Binding:
                 seen.add(job.id)
                 rows.append(replace(job.stamped(now), queue=self.queue, worker=ON_BROKER))
         rows = under_pauses(rows, pauses, accepted=False)
-        self.send([self.outgoing(row, now) for row in rows if row.state not in ENDED])
+        self._send([self.outgoing(row, now) for row in rows if row.state not in ENDED])
         self._record(rows, pauses)
         return receipts
 
@@ -84,7 +84,7 @@ class Binding:
             raise self._cannot(f"be delayed by more than {longest:g} s")
         return Outgoing(row.id, body, min(delay, longest))
 
-    def send(self, messages: Sequence[Outgoing]) -> None:
+    def _send(self, messages: Sequence[Outgoing]) -> None:
         try:
             if messages:
                 self.driver.enqueue(self.queue, messages)
@@ -132,3 +132,7 @@ class Binding:
             f"{self.definition.name} is bound to {self.queue!r} on {self.driver.describe()}, so "
             f"its jobs cannot {what}. Leave that out, or use a task that is not bound to a broker"
         )
+
+
+def bindings_of(engine: Engine) -> list[Binding]:
+    return [d.outlet for d in engine.registry.definitions() if isinstance(d.outlet, Binding)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from oxcart import checks
-from oxcart.brokers.binding import Binding
+from oxcart.brokers.binding import Binding, bindings_of
 from oxcart.brokers.driver import QueueDriver
 from oxcart.brokers.options import BrokerOptions, check_options
 from oxcart.brokers.status import ROLE, QueueStatus, queue_status, read_pollers
@@ -62,15 +62,11 @@ class Broker:
     aclose = twin(close)
 
 
-def bindings_of(engine: Engine) -> list[Binding]:
-    return [d.outlet for d in engine.registry.definitions() if isinstance(d.outlet, Binding)]
-
-
 def _make_source(worker: WorkerView) -> Chore:
     # Producers are spared importing the worker.
-    from oxcart.brokers.source import BrokerSource
+    from oxcart.brokers.polling.source import BrokerSource
 
-    return BrokerSource(worker, bindings_of)
+    return BrokerSource(worker)
 
 
 def _check_owners(engine: Engine, tasks: Mapping[str, Task[..., Any]]) -> None:

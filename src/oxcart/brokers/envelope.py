@@ -1,6 +1,7 @@
 """Jobs as message bodies: plain JSON, with none of the codec's tags, for any language to read."""
 
 import hashlib
+import re
 from typing import Any
 
 import msgspec
@@ -18,8 +19,8 @@ from oxcart.model import JobRow
 from oxcart.policy.ledger import Terms, read_terms, write_terms
 from oxcart.policy.retry import Retry
 
-MALFORMED = "malformed-"
-"""Starts the id of a dead letter whose message held no job."""
+MALFORMED_ID = re.compile("malformed-[0-9a-f]{32}")
+"""The id of a dead letter whose message held no job."""
 
 
 class Arrival(Struct, gc=False):
@@ -37,7 +38,7 @@ class _Malformed(Exception):
     pass
 
 
-class Format:
+class BodyFormat:
     """How the jobs of one task are written, with the envelope or without."""
 
     def __init__(self, definition: Definition, envelope: bool, max_payload: int) -> None:
@@ -67,7 +68,7 @@ class Format:
     def dead_letter(self, message: Message, reason: str) -> Arrival:
         """It gets an id of its own, as the one inside it may yet be sent properly."""
         identity = f"{self._definition.name} {message.id or uuid7()} ".encode(errors="replace")
-        id = MALFORMED + hashlib.blake2b(identity + message.body, digest_size=16).hexdigest()
+        id = "malformed-" + hashlib.blake2b(identity + message.body, digest_size=16).hexdigest()
         kept = message.body[: self._max_payload]
         try:
             raw: str | bytes = kept.decode()

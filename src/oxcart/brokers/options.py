@@ -1,11 +1,12 @@
-"""A broker's options."""
+"""A broker's options, and the checks on what it is declared with."""
 
-from typing import NamedTuple, TypedDict
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypedDict
 
 from oxcart import checks
 from oxcart.brokers.driver import QueueDriver
 from oxcart.brokers.state import JobStateStore
-from oxcart.brokers.vetting import check_methods
 from oxcart.checks import Duration
 from oxcart.errors import ConfigurationError
 from oxcart.policy.breaker import Breaker
@@ -38,7 +39,7 @@ def check_options(driver: QueueDriver, given: BrokerOptions) -> Settings:
             "A broker needs a QueueDriver, such as SQSDriver() or an instance of your own subclass "
             f"of oxcart.brokers.QueueDriver, not {what}"
         )
-    check_methods(driver, QueueDriver)
+    _check_methods(driver, QueueDriver)
     checks.known_options("A broker", given, BrokerOptions.__annotations__)
     visibility = checks.seconds("visibility", given.get("visibility", 30))
     if visibility > driver.max_visibility:
@@ -53,7 +54,7 @@ def check_options(driver: QueueDriver, given: BrokerOptions) -> Settings:
         raise ConfigurationError("A broker's breaker guards whole queues; leave out per_key")
     state = checks.instance("state", given.get("state"), JobStateStore)  # type: ignore[type-abstract]
     if state is not None:
-        check_methods(state, JobStateStore)
+        _check_methods(state, JobStateStore)
     return Settings(
         poll_interval=checks.seconds("poll_interval", given.get("poll_interval", 1)),
         batch_size=checks.whole("batch_size", given.get("batch_size", MAX_BATCH), most=MAX_BATCH),
@@ -62,3 +63,27 @@ def check_options(driver: QueueDriver, given: BrokerOptions) -> Settings:
         state=state,
         breaker=breaker or Breaker(window=300, open_for=1, max_open=30),
     )
+
+
+def _check_methods(given: object, contract: Any) -> None:
+    """Refuse methods that cannot be called as `contract` declares them.
+
+    An `async def` is the worst: its call returns at once, as if the message had been sent.
+    """
+    for name in sorted(contract.__abstractmethods__):
+        method = getattr(given, name)
+        parameters = list(inspect.signature(getattr(contract, name)).parameters)
+        if inspect.iscoroutinefunction(method) or not _takes(method, len(parameters) - 1):
+            raise ConfigurationError(
+                f"{type(given).__name__}.{name} must be a plain `def {name}"
+                f"({', '.join(parameters)})`, not async. help({contract.__name__}) says what it "
+                "must do"
+            )
+
+
+def _takes(method: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(method).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True

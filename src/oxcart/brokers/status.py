@@ -15,13 +15,15 @@ PollState = Literal[
 ]
 """A queue shows the first of these that any of its poll loops is in."""
 
+BreakerState = Literal["closed", "open", "half_open"]
+
 
 class PollerStatus(Struct, frozen=True, kw_only=True):
     """One worker's poll loop for one queue."""
 
     worker: str
     state: PollState
-    breaker: Literal["closed", "open", "half_open"]
+    breaker: BreakerState
     """The breaker that guards calls to the broker."""
     error: str | None
     """The fault that it has yet to get past."""

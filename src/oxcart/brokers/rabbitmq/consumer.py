@@ -6,14 +6,16 @@ with what nobody took going back, when nobody has asked for a while.
 """
 
 import math
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from oxcart.brokers.driver import Message
-from oxcart.brokers.rabbitmq.link import Done, Link
+from oxcart.brokers.rabbitmq.connection import Connection, Done, ignore
+from oxcart.brokers.rabbitmq.frames import ConsumingConnection, Delivery, message_id
 
 IDLE = 1.0
 """How long a subscription, or a message that it brought, may go unasked for."""
@@ -22,27 +24,23 @@ PATIENCE = 0.05
 MAX_PREFETCH = 2000
 
 
-class Receipt(NamedTuple):
+class Receipt(Struct):
     consumer: "Consumer"
     tag: int
-    properties: Any
+    properties: bytes
     arrived_at: float
 
 
-class Consumer(Link):
+class Consumer(Connection):
     def __init__(self, parameters: Any, timeout: float, queue: str) -> None:
         self._queue = queue
-        self._buffer: deque[Message] = deque()
-        self._unsettled: dict[int, str | None] = {}
+        self._buffer: list[Message] = []
+        self._unsettled: dict[int, bytes] = {}
         """The subscription that brought each delivery, by tag, lowest first."""
-        self._subscription: str | None = None
+        self._subscription = b""
         self._prefetch = self._in_window = self._receivers = 0
         self._asked_at = monotonic()
-        super().__init__(parameters, timeout)
-
-    def opened(self) -> None:
-        self.channel.add_on_cancel_callback(lambda _: self.end("its queue has been deleted"))
-        self._watch()
+        super().__init__(parameters, timeout, partial(ConsumingConnection, self._buffer_all))
 
     def receive(self, limit: int, wait: float) -> list[Message]:
         self.ensure_queue(self._queue)
@@ -75,36 +73,43 @@ class Consumer(Link):
         with self.changed:
             self.changed.wait_for(lambda: self._buffer or self.fault, PATIENCE)
             self.require_alive()
-            return [self._buffer.popleft() for _ in range(min(limit, len(self._buffer)))]
+            messages, self._buffer = self._buffer[:limit], self._buffer[limit:]
+            return messages
 
-    # On the link's thread
+    # On the connection's thread
+
+    def prepare_channel(self) -> None:
+        self.channel.add_on_cancel_callback(lambda _: self.end("its queue has been deleted"))
+        self._end_if_idle()
 
     def _subscribe(self, prefetch: int, done: Done) -> None:
         def consume(reply: object) -> None:
             self._unsubscribe()
             self._prefetch = prefetch
-            self._subscription = self.channel.basic_consume(self._queue, self._got, callback=done)
+            tag = self.channel.basic_consume(self._queue, ignore, callback=done)
+            self._subscription = tag.encode()
 
         self.channel.basic_qos(prefetch_count=prefetch, callback=consume)
 
     def _unsubscribe(self) -> None:
         if self._subscription:
-            self.channel.basic_cancel(self._subscription, callback=lambda _: None)
-        self._subscription, self._prefetch, self._in_window = None, 0, 0
+            self.channel.basic_cancel(self._subscription.decode(), callback=ignore)
+        self._subscription, self._prefetch, self._in_window = b"", 0, 0
 
-    def _got(self, channel: Any, delivery: Any, properties: Any, body: bytes) -> None:
-        self._unsettled[delivery.delivery_tag] = delivery.consumer_tag
-        self._in_window += delivery.consumer_tag == self._subscription
-        id = properties.message_id if isinstance(properties.message_id, str) else None
-        message = Message(id, body, Receipt(self, delivery.delivery_tag, properties, monotonic()))
+    def _buffer_all(self, deliveries: list[Delivery]) -> None:
+        now, messages = monotonic(), []
+        for subscription, tag, properties, body in deliveries:
+            self._unsettled[tag] = subscription
+            self._in_window += subscription == self._subscription
+            receipt = Receipt(self, tag, properties, now)
+            messages.append(Message(message_id(properties), body, receipt))
         with self.changed:
-            self._buffer.append(message)
-            if len(self._buffer) == 1:
-                self.changed.notify_all()
+            self._buffer += messages
+            self.changed.notify_all()
 
     def _settle(self, tags: Sequence[int], requeue: bool) -> None:
         # Settling a tag twice would close the channel.
-        known = sorted({tag for tag in tags if tag in self._unsettled})
+        known = sorted(self._unsettled.keys() & tags)
         self._in_window -= [self._unsettled.pop(tag) for tag in known].count(self._subscription)
         send = self.channel.basic_nack if requeue else self.channel.basic_ack
         lowest_kept = next(iter(self._unsettled), math.inf)
@@ -113,7 +118,7 @@ class Consumer(Link):
         for tag in known[len(leading) :]:
             send(tag)
 
-    def _watch(self) -> None:
+    def _end_if_idle(self) -> None:
         if self.fault:
             return
         with self.changed:
@@ -122,4 +127,4 @@ class Consumer(Link):
                 self._unsubscribe()
                 self._settle([message.receipt.tag for message in self._buffer], requeue=True)
                 self._buffer.clear()
-        self.connection.ioloop.call_later(IDLE / 4, self._watch)
+        self.loop.call_later(IDLE / 4, self._end_if_idle)

@@ -11,8 +11,9 @@ has kept all along names its own queue. One ladder serves a whole virtual host.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
+
+from oxcart.brokers.rabbitmq.connection import Done, ignore
 
 TICK_MS = 50
 MAX_DELAY = 30 * 86400
@@ -37,7 +38,7 @@ def headers_for(rungs: list[int], earlier: dict[Any, Any] | None) -> dict[Any, A
     return kept | {name_of(rung): "wait" for rung in rungs}
 
 
-def declare(channel: Any, rung: int, done: Callable[..., None]) -> None:
+def declare(channel: Any, rung: int, done: Done) -> None:
     name, below = name_of(rung), name_of(rung - 1) if rung else ""
     passing = {"alternate-exchange": below} if rung else {}
     waiting = {
@@ -48,11 +49,6 @@ def declare(channel: Any, rung: int, done: Callable[..., None]) -> None:
         "x-dead-letter-strategy": "at-least-once",
         "x-overflow": "reject-publish",
     }
-    # pika sends each of these once the one before it has been answered.
-    channel.exchange_declare(name, "headers", durable=True, arguments=passing, callback=_ignore)
-    channel.queue_declare(name, durable=True, arguments=waiting, callback=_ignore)
+    channel.exchange_declare(name, "headers", durable=True, arguments=passing, callback=ignore)
+    channel.queue_declare(name, durable=True, arguments=waiting, callback=ignore)
     channel.queue_bind(name, name, "", {"x-match": "all", name: "wait"}, callback=done)
-
-
-def _ignore(reply: object) -> None:
-    pass

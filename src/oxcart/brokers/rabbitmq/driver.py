@@ -6,6 +6,7 @@ RabbitMQ stops reading from publishers when it runs short of memory, and consume
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import pika
@@ -13,16 +14,17 @@ import pika
 from oxcart import checks
 from oxcart.brokers.driver import Message, Outgoing, QueueDriver
 from oxcart.brokers.rabbitmq import delays
+from oxcart.brokers.rabbitmq.connection import Connection
 from oxcart.brokers.rabbitmq.consumer import Consumer
-from oxcart.brokers.rabbitmq.link import Link
-from oxcart.brokers.rabbitmq.publisher import Letter, Publisher
+from oxcart.brokers.rabbitmq.frames import decode_properties
+from oxcart.brokers.rabbitmq.publisher import Publication, Publisher
 from oxcart.checks import Duration
 from oxcart.errors import ConfigurationError
 
 HEARTBEAT = 10
 PERSISTENT = 2
 
-L = TypeVar("L", bound=Link)
+C = TypeVar("C", bound=Connection)
 
 
 class RabbitMQDriver(QueueDriver):
@@ -35,17 +37,17 @@ class RabbitMQDriver(QueueDriver):
         self.max_bytes = checks.whole("max_bytes", max_bytes)
         self._parameters = _parse(url)
         self._timeout = checks.seconds("timeout", timeout)
-        self._links: dict[tuple[int, str | None], Link] = {}
+        self._connections: dict[tuple[int, str | None], Connection] = {}
         """By process, as a forked child must not touch its parent's, and by queue consumed."""
         self._lock = threading.Lock()
 
     def enqueue(self, queue: str, messages: Sequence[Outgoing]) -> None:
-        letters = [Letter(m.body, _properties(m.id), m.delay) for m in messages]
-        self._publisher().publish(queue, letters)
+        publications = [Publication(m.body, _properties(m.id), m.delay) for m in messages]
+        self._publisher().publish(queue, publications)
 
     def receive(self, queue: str, limit: int, wait: float, visibility: float) -> list[Message]:
-        consumer = self._link(queue, lambda: Consumer(self._parameters, self._timeout, queue))
-        return consumer.receive(limit, wait)
+        connect = partial(Consumer, self._parameters, self._timeout, queue)
+        return self._connection(queue, connect).receive(limit, wait)
 
     def acknowledge(self, queue: str, messages: Sequence[Message]) -> None:
         _settle(messages, requeue=False)
@@ -58,8 +60,7 @@ class RabbitMQDriver(QueueDriver):
         is_copied = False
         try:
             if delay and held:
-                letters = [Letter(m.body, m.receipt.properties, delay) for m in held]
-                self._publisher().publish(queue, letters)
+                self._publisher().publish(queue, [_copy(message, delay) for message in held])
                 is_copied = True
         finally:
             _settle(held, requeue=not is_copied)
@@ -72,19 +73,20 @@ class RabbitMQDriver(QueueDriver):
 
     def close(self) -> None:
         with self._lock:
-            links = [self._links.pop(key) for key in list(self._links) if key[0] == os.getpid()]
-        for link in links:
-            link.close()
+            own = [key for key in self._connections if key[0] == os.getpid()]
+            connections = [self._connections.pop(key) for key in own]
+        for connection in connections:
+            connection.close()
 
     def _publisher(self) -> Publisher:
-        return self._link(None, lambda: Publisher(self._parameters, self._timeout))
+        return self._connection(None, partial(Publisher, self._parameters, self._timeout))
 
-    def _link(self, queue: str | None, connect: Callable[[], L]) -> L:
+    def _connection(self, queue: str | None, connect: Callable[[], C]) -> C:
         key = os.getpid(), queue
         with self._lock:
-            if key not in self._links or self._links[key].fault:
-                self._links[key] = connect()
-            return cast(L, self._links[key])
+            if key not in self._connections or self._connections[key].fault:
+                self._connections[key] = connect()
+            return cast(C, self._connections[key])
 
 
 def _settle(messages: Sequence[Message], requeue: bool) -> None:
@@ -93,6 +95,10 @@ def _settle(messages: Sequence[Message], requeue: bool) -> None:
         if not consumer.fault:
             tags = [m.receipt.tag for m in messages if m.receipt.consumer is consumer]
             consumer.settle(tags, requeue)
+
+
+def _copy(message: Message, delay: float) -> Publication:
+    return Publication(message.body, decode_properties(message.receipt.properties), delay)
 
 
 def _properties(id: str) -> Any:

@@ -1,6 +1,5 @@
 """Publishing with confirms, a whole batch to a round trip."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -11,13 +10,13 @@ import pika
 
 from oxcart.brokers.driver import BrokerUnavailable
 from oxcart.brokers.rabbitmq import delays
-from oxcart.brokers.rabbitmq.link import Done, Link
+from oxcart.brokers.rabbitmq.connection import Connection, Done
 
 BATCH = 1000
 """Each batch has a deadline of its own."""
 
 
-class Letter(NamedTuple):
+class Publication(NamedTuple):
     body: bytes
     properties: Any
     delay: float
@@ -29,31 +28,38 @@ class _Batch:
         self.refused = 0
 
 
-class Publisher(Link):
-    def opened(self) -> None:
+class Publisher(Connection):
+    def __init__(self, parameters: Any, timeout: float) -> None:
         self._rungs = self._published = 0
         self._pending: OrderedDict[int, tuple[_Batch, Done]] = OrderedDict()
-        self.channel.confirm_delivery(self._confirmed)
-        # A returned message is confirmed as well. The next link declares what is missing.
-        self.channel.add_on_return_callback(lambda *_: self.end("its queue has been deleted"))
+        super().__init__(parameters, timeout, pika.SelectConnection)
 
-    def publish(self, queue: str, letters: Sequence[Letter]) -> None:
+    def publish(self, queue: str, publications: Sequence[Publication]) -> None:
         self.ensure_queue(queue)
-        if longest := max((letter.delay for letter in letters), default=0):
+        if longest := max((each.delay for each in publications), default=0):
             for rung in range(self._rungs, delays.rungs_for(longest)[-1] + 1):
                 self.call(partial(delays.declare, self.channel, rung))
                 self._rungs = max(self._rungs, rung + 1)
-        for start in range(0, len(letters), BATCH):
-            part = letters[start : start + BATCH]
+        for start in range(0, len(publications), BATCH):
+            part = publications[start : start + BATCH]
             self.call(partial(self._send, queue, part, batch := _Batch(len(part))))
             if batch.refused:
                 raise BrokerUnavailable(f"{batch.refused} messages were refused; is it full?")
 
-    def _send(self, queue: str, letters: Sequence[Letter], batch: _Batch, done: Done) -> None:
-        for body, properties, delay in letters:
+    # On the connection's thread
+
+    def prepare_channel(self) -> None:
+        self.channel.confirm_delivery(self._confirmed)
+        # A returned message is confirmed as well. The next connection declares what is missing.
+        self.channel.add_on_return_callback(lambda *_: self.end("its queue has been deleted"))
+
+    def _send(
+        self, queue: str, publications: Sequence[Publication], batch: _Batch, done: Done
+    ) -> None:
+        for body, properties, delay in publications:
             exchange = ""
             if delay:
-                rungs, properties = delays.rungs_for(delay), copy.copy(properties)
+                rungs = delays.rungs_for(delay)
                 exchange = delays.name_of(rungs[-1])
                 properties.headers = delays.headers_for(rungs, properties.headers)
                 # An expiry would cut a rung short, and another user's id would be refused.

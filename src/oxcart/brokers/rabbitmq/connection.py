@@ -5,20 +5,22 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import pika
-
 from oxcart.brokers.driver import BrokerUnavailable
 
 NOT_FOUND = 404
-GOODBYE = 1.0
+CLOSE_TIMEOUT = 1.0
 
 Done = Callable[..., None]
 
 
-class Link:
+def ignore(*reply: object) -> None:
+    """Given a callback, pika asks for a reply, and sends no other request until it comes."""
+
+
+class Connection:
     """pika is not thread-safe, so `channel` may be used only inside `call` and in callbacks."""
 
-    def __init__(self, parameters: Any, timeout: float) -> None:
+    def __init__(self, parameters: Any, timeout: float, connect: Callable[..., Any]) -> None:
         self.fault: str | None = None
         self.channel: Any = None
         self.changed = threading.Condition()
@@ -26,17 +28,18 @@ class Link:
         self._calls: set[Future[None]] = set()
         self._declared: set[str] = set()
         self._is_open = False
-        self.connection: Any = pika.SelectConnection(
-            parameters,
+        self._pika = connect(
+            parameters=parameters,
             on_open_callback=self._connected,
             on_open_error_callback=self._closed,
             on_close_callback=self._closed,
         )
+        self.loop = self._pika.ioloop
         self._thread = threading.Thread(target=self._run, name="oxcart-rabbitmq", daemon=True)
         self._thread.start()
 
     def call(self, start: Callable[[Done], object]) -> None:
-        """Run `start` on the link's thread, and wait until it calls what it is given."""
+        """Run `start` on the connection's thread, and wait until it calls what it is given."""
         future: Future[None] = Future()
 
         def done(*reply: object) -> None:
@@ -49,7 +52,7 @@ class Link:
                 self.end(f"no connection after {self._timeout:g} s")
             self.require_alive()
             self._calls.add(future)
-            self.connection.ioloop.add_callback_threadsafe(lambda: self.fault or start(done))
+            self.loop.add_callback_threadsafe(lambda: self.fault or start(done))
         try:
             future.result(self._timeout)
         except TimeoutError:
@@ -78,9 +81,7 @@ class Link:
             scratch.queue_declare(queue, passive=True, callback=lambda _: scratch.close())
 
         if queue not in self._declared:
-            self.call(
-                lambda done: self.connection.channel(on_open_callback=lambda c: look(c, done))
-            )
+            self.call(lambda done: self._pika.channel(on_open_callback=lambda c: look(c, done)))
             self._declared.add(queue)
 
     def end(self, fault: str) -> None:
@@ -93,22 +94,22 @@ class Link:
                 if not future.done():
                     future.set_exception(BrokerUnavailable(fault))
             self.changed.notify_all()
-            self.connection.ioloop.add_callback_threadsafe(self._hang_up)
+            self.loop.add_callback_threadsafe(self._hang_up)
 
     def close(self) -> None:
         self.end("the driver was closed")
-        self._thread.join(2 * GOODBYE)
+        self._thread.join(2 * CLOSE_TIMEOUT)
 
-    def opened(self) -> None:
-        """Set the channel up. Runs on the link's thread, before any call."""
+    def prepare_channel(self) -> None:
+        """Runs on the connection's thread, before any call."""
 
     def _run(self) -> None:
         try:
-            self.connection.ioloop.start()
+            self.loop.start()
         except Exception as error:
             self.end(repr(error))
         finally:
-            self.connection.ioloop.close()
+            self.loop.close()
 
     def _connected(self, connection: Any) -> None:
         connection.channel(on_open_callback=self._opened)
@@ -116,16 +117,16 @@ class Link:
     def _opened(self, channel: Any) -> None:
         self.channel = channel
         channel.add_on_close_callback(lambda _, reason: self.end(repr(reason)))
-        self.opened()
+        self.prepare_channel()
         with self.changed:
             self._is_open = True
             self.changed.notify_all()
 
     def _closed(self, connection: Any, reason: BaseException) -> None:
         self.end(repr(reason))
-        connection.ioloop.stop()
+        self.loop.stop()
 
     def _hang_up(self) -> None:
-        if not (self.connection.is_closing or self.connection.is_closed):
-            self.connection.close()
-        self.connection.ioloop.call_later(GOODBYE, self.connection.ioloop.stop)
+        if not (self._pika.is_closing or self._pika.is_closed):
+            self._pika.close()
+        self.loop.call_later(CLOSE_TIMEOUT, self.loop.stop)

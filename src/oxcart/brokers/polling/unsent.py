@@ -5,9 +5,9 @@ from time import monotonic
 from msgspec.structs import replace
 
 from oxcart.brokers.binding import ON_BROKER, Binding
-from oxcart.brokers.envelope import MALFORMED
-from oxcart.brokers.outage import Outage
-from oxcart.brokers.state import Table
+from oxcart.brokers.envelope import MALFORMED_ID
+from oxcart.brokers.polling.client import QueueClient
+from oxcart.brokers.polling.table import Table
 from oxcart.engine.controls import until_no_conflict
 from oxcart.engine.resolver import report_ended
 from oxcart.errors import InvalidArguments
@@ -18,45 +18,48 @@ EVERY = 0.5
 PAGE = 200
 
 
-class Relay:
-    """Goes round the task's queued rows a page at a time. Replays are old, so they come early."""
+class UnsentJobs:
+    """Goes round the task's queued rows a page at a time."""
 
-    def __init__(self, binding: Binding, outage: Outage, table: Table | None) -> None:
+    def __init__(self, binding: Binding, client: QueueClient, table: Table | None) -> None:
         self._binding = binding
         self._store = binding.engine.store
-        self._outage = outage
+        self._client = client
         self._table = table
         self._cursors: dict[str, int | None] = dict.fromkeys(binding.definition.names)
         self._next_at = 0.0
 
-    def run_if_due(self) -> None:
+    def publish_if_due(self) -> None:
         if monotonic() < self._next_at:
             return
         self._next_at = monotonic() + EVERY
         for task, cursor in self._cursors.items():
-            which = JobFilter([State.QUEUED], task=task)
-            page = self._store.scan(which, PAGE, cursor, oldest_first=True, bare=True)
-            self._cursors[task] = page[-1].seq if len(page) == PAGE else None
-            if ids := [row.id for row in page if row.worker is None]:
-                self._send([row for row in self._store.read(ids).values() if _is_unsent(row)])
+            # A round never ends while a backlog lasts, and replays are among the oldest rows.
+            if cursor is not None:
+                self._publish_page(task, None)
+            self._cursors[task] = self._publish_page(task, cursor)
 
-    def _send(self, rows: list[JobRow]) -> None:
+    def _publish_page(self, task: str, cursor: int | None) -> int | None:
+        """Returns the cursor of the next page."""
+        which = JobFilter([State.QUEUED], task=task)
+        page = self._store.scan(which, PAGE, cursor, oldest_first=True, bare=True)
+        if ids := [row.id for row in page if _is_unsent(row)]:
+            self._publish([row for row in self._store.read(ids).values() if _is_unsent(row)])
+        return page[-1].seq if len(page) == PAGE else None
+
+    def _publish(self, rows: list[JobRow]) -> None:
         now, messages, updates = self._store.now(), [], []
         if self._table:
             self._table.reopen([row.id for row in rows if row.ledger])
         for row in rows:
             try:
-                if row.id.startswith(MALFORMED):
+                if MALFORMED_ID.fullmatch(row.id):
                     raise InvalidArguments("Malformed message: it holds no job to run again")
                 messages.append(self._binding.outgoing(replace(row, run_at=now), now))
                 updates.append(replace(row, args=b"", worker=ON_BROKER))
             except InvalidArguments as error:
                 updates.append(outcomes.ended_unrun(row, State.FAILED, str(error), now))
-        is_sent = False
-        with self._outage.watching("enqueue"):
-            self._binding.send(messages)
-            is_sent = True
-        if is_sent:
+        if self._client.enqueue(messages):
             until_no_conflict(self._mark, updates)
             self._next_at = 0.0
 

@@ -1,13 +1,12 @@
 """All of an app's broker queues, as one source of jobs for a worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from oxcart.brokers.binding import Binding
-from oxcart.brokers.poller import REST, Poller
+from oxcart.brokers.binding import bindings_of
+from oxcart.brokers.polling.poller import REST, Poller
 from oxcart.brokers.status import ROLE
-from oxcart.engine.core import Engine
 from oxcart.model import Claim, Exchanged, Move, Offer, Want
 from oxcart.stores.claiming import queues_in_turn
 from oxcart.worker.chores.chore import WorkerView
@@ -18,18 +17,17 @@ LAST_POLL = 1.5
 
 
 class BrokerSource(Source):
-    def __init__(self, worker: WorkerView, bindings_of: Callable[[Engine], list[Binding]]) -> None:
+    def __init__(self, worker: WorkerView) -> None:
         super().__init__(worker)
         self.tasks = frozenset()
-        self._bindings_of = bindings_of
         self._pollers: dict[str, Poller] = {}
         self._registry_version = -1
-        self._follow_registry()
+        self._start_new_pollers()
 
     def run(self) -> float:
-        self._follow_registry()
+        self._start_new_pollers()
         for poller in self._pollers.values():
-            poller.tend()
+            poller.hand_back_idle()
         return REST
 
     def take(self, want: Want) -> Offer:
@@ -45,17 +43,19 @@ class BrokerSource(Source):
     def settle(
         self, claims: Sequence[Claim], moves: Sequence[Move]
     ) -> tuple[list[Claim], list[Move]]:
+        ready_claims, ready_moves = list[Claim](), list[Move]()
         for poller in self._pollers.values():
-            names = poller.binding.definition.names
-            if own := [m for claim, m in zip(claims, moves, strict=True) if claim.task in names]:
-                poller.settle(own)
-            if moves:
-                poller.expect_more()
-        return [], []
+            for outcomes in poller.jobs.settle(*_belonging_to(poller, claims, moves)):
+                ready_claims += outcomes.claims
+                ready_moves += outcomes.moves
+        return ready_claims, ready_moves
 
     def notice(self, exchanged: Exchanged, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         for poller in self._pollers.values() if moves else ():
-            poller.expect_more()
+            # Any job that has ended may have published others.
+            poller.jobs.expect_more_by(monotonic())
+            if own := _belonging_to(poller, claims, moves)[1]:
+                poller.jobs.recorded(own)
 
     def wind_down(self) -> None:
         for poller in self._pollers.values():
@@ -63,7 +63,7 @@ class BrokerSource(Source):
 
     def disown(self) -> None:
         for poller in self._pollers.values():
-            poller.disown()
+            poller.jobs.disown()
 
     def is_busy(self) -> bool:
         return any(poller.is_busy() for poller in self._pollers.values())
@@ -77,11 +77,19 @@ class BrokerSource(Source):
         for poller in self._pollers.values():
             poller.close(deadline)
 
-    def _follow_registry(self) -> None:
+    def _start_new_pollers(self) -> None:
         if self._registry_version == self.engine.registry.version:
             return
         self._registry_version, queues = self.engine.registry.version, self.worker.options.queues
-        for binding in self._bindings_of(self.engine):
+        for binding in bindings_of(self.engine):
             if binding.queue not in self._pollers and (queues is None or binding.queue in queues):
                 self._pollers[binding.queue] = Poller(self.worker, binding)
                 self.tasks |= frozenset(binding.definition.names)
+
+
+def _belonging_to(
+    poller: Poller, claims: Sequence[Claim], moves: Sequence[Move]
+) -> tuple[list[Claim], list[Move]]:
+    names = poller.binding.definition.names
+    own = [n for n, claim in enumerate(claims) if claim.task in names]
+    return [claims[n] for n in own], [moves[n] for n in own]

@@ -1,0 +1,149 @@
+"""One worker's calls to one queue. They never raise: a message that a fault leaves comes back."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+
+from oxcart import events
+from oxcart.brokers.binding import Binding
+from oxcart.brokers.driver import Message, Outgoing, explain
+from oxcart.brokers.status import BreakerState
+from oxcart.errors import ConfigurationError
+from oxcart.policy.breaker import Closed, Tripped, Verdict, judge
+
+log = logging.getLogger("oxcart.brokers")
+
+DELAY_STEP = 0.1
+"""Delays are rounded up to this, so that retries with jitter still share calls."""
+
+
+class QueueClient:
+    def __init__(self, binding: Binding, on_breaker_change: Callable[[], None]) -> None:
+        self.received = 0
+        self.breaker = BrokerBreaker(binding, on_breaker_change)
+        self._driver, self._queue = binding.driver, binding.queue
+        self._visibility = binding.settings.visibility
+        self._hidden_at: dict[Message, float] = {}
+        # An extension that landed just after a release would overwrite its delay.
+        self._visibility_lock = threading.Lock()
+
+    @property
+    def held(self) -> int:
+        """How many messages have been received, and neither acknowledged nor released."""
+        return len(self._hidden_at)
+
+    def receive(self, limit: int, wait: float) -> list[Message] | None:
+        """`None` if the call failed."""
+        began = monotonic()
+        try:
+            messages = _checked(self._driver.receive(self._queue, limit, wait, self._visibility))
+        except Exception as error:
+            self.breaker.failed("receive", began, error)
+            return None
+        self._hidden_at.update(dict.fromkeys(messages, monotonic()))
+        self.received += len(messages)
+        # Only this call proves the broker well: a driver may settle messages without asking it.
+        self.breaker.succeeded(began)
+        return messages
+
+    def extend(self) -> None:
+        """Hide again the messages that have used up a third of their time."""
+        with self._visibility_lock:
+            now, held = monotonic(), self._hidden_at.copy()
+            due = [message for message in held if now - held[message] > self._visibility / 3]
+            if self._call("extend", due, self._visibility):
+                self._hidden_at.update(dict.fromkeys(due, now))
+
+    def acknowledge(self, messages: Sequence[Message]) -> None:
+        self._stop_extending(messages)
+        self._call("acknowledge", messages)
+
+    def release(self, delays: Iterable[tuple[Message, float]]) -> None:
+        groups: dict[int, list[Message]] = {}
+        for message, delay in delays:
+            groups.setdefault(math.ceil(max(0.0, delay) / DELAY_STEP), []).append(message)
+        for steps, messages in groups.items():
+            self._stop_extending(messages)
+            self._call("release", messages, steps * DELAY_STEP)
+
+    def enqueue(self, messages: Sequence[Outgoing]) -> bool:
+        """Says whether they were all sent."""
+        return self._call("enqueue", messages)
+
+    def _call(self, method: str, messages: Sequence[Message | Outgoing], *more: float) -> bool:
+        began = monotonic()
+        try:
+            if messages:
+                getattr(self._driver, method)(self._queue, messages, *more)
+        except Exception as error:
+            self.breaker.failed(method, began, error)
+            return False
+        return True
+
+    def _stop_extending(self, messages: Sequence[Message]) -> None:
+        with self._visibility_lock:
+            for message in messages:
+                self._hidden_at.pop(message, None)
+
+
+class BrokerBreaker:
+    """Each worker has its own: the broker may be out of reach from one host only."""
+
+    def __init__(self, binding: Binding, on_change: Callable[[], None]) -> None:
+        self.error: str | None = None
+        self._queue, self._bus = binding.queue, binding.engine.bus
+        self._breaker = binding.settings.breaker
+        self._on_change = on_change
+        self._state: Closed | Tripped = Closed()
+        self._lock = threading.Lock()
+
+    @property
+    def state(self) -> BreakerState:
+        if isinstance(state := self._state, Closed):
+            return "closed"
+        return "open" if monotonic() < state.until else "half_open"
+
+    def succeeded(self, began: float) -> None:
+        self._judge(Verdict(began, monotonic(), True))
+
+    def failed(self, call: str, began: float, error: Exception) -> None:
+        if (reason := explain(error)) != self.error:
+            log.warning("Could not %s on queue %r: %s", call, self._queue, reason)
+        self.error = reason
+        self._bus.emit(events.BrokerCallFailed(self._queue, call, reason))
+        self._judge(Verdict(began, monotonic(), False))
+
+    def _judge(self, verdict: Verdict) -> None:
+        with self._lock:
+            before = self._state
+            after = judge(self._breaker, self._queue, "", before, [verdict])
+            if verdict.succeeded and isinstance(after, Closed):
+                after, self.error = Closed(), None
+            self._state = after
+        if isinstance(after, Tripped) and after.until != getattr(before, "until", None):
+            log.error("Queue %r is out of reach; next try in %g s", self._queue, after.open_for)
+            self._bus.emit(events.BrokerDown(self._queue, after.open_for))
+            self._on_change()
+        elif isinstance(before, Tripped) and isinstance(after, Closed):
+            log.info("Queue %r is back", self._queue)
+            self._bus.emit(events.BrokerRecovered(self._queue))
+            self._on_change()
+
+
+def _checked(received: object) -> list[Message]:
+    if isinstance(received, list) and all(map(_is_message, received)):
+        return received
+    raise ConfigurationError(
+        "A driver's receive must return a list of oxcart.brokers.Message(id, body, receipt), "
+        "each with a str or None as its id and bytes as its body"
+    )
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, Message)
+        and isinstance(message.body, bytes)
+        and (message.id is None or isinstance(message.id, str))
+    )

@@ -1,0 +1,133 @@
+"""Claims and outcomes, as conditional writes to a team's own `JobStateStore`."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from oxcart.brokers.state import JobState, JobStateStore
+from oxcart.model import ENDED, Claim, JobRow, Move, State
+from oxcart.policy import outcomes
+from oxcart.policy.ledger import read_ledger
+
+LOOK_AGAIN = 1.0
+"""How long a delivery waits after another worker has won the race for its job."""
+
+
+class Table:
+    """One task's rows. A claim lapses unless it is renewed within `hold` seconds."""
+
+    def __init__(self, store: JobStateStore, task: str, hold: float, max_recoveries: int) -> None:
+        self._store = store
+        self._task = task
+        self._hold = hold
+        self._max_recoveries = max_recoveries
+
+    def claim(self, claims: Sequence[Claim], worker: str, now: float) -> dict[str, Move]:
+        """Claim the jobs here too, and give each `Claim` the table's ledger.
+
+        Returns, by id, the move to make in place of each job that must not run.
+        """
+        states = self._read([claim.id for claim in claims])
+        moves = [self._claim(c, s, worker, now) for c, s in zip(claims, states, strict=True)]
+        return {move.id: move for move in moves if move}
+
+    def renew(self, ids: Sequence[str], worker: str, now: float) -> None:
+        self._change(ids, lambda s: replace(s, until=now + self._hold) if _holds(worker, s) else s)
+
+    def record(self, moves: Sequence[Move], worker: str) -> None:
+        by_id = {move.id: move for move in moves}
+        self._change(list(by_id), lambda s: _moved(s, by_id[s.id]) if _holds(worker, s) else s)
+
+    def conclude(self, rows: Sequence[JobRow]) -> None:
+        """Copy in the ends that came about without a run, such as cancels."""
+        by_id = {row.id: row for row in rows}
+
+        def ended(state: JobState) -> JobState:
+            row = by_id[state.id]
+            if state.state in ENDED:
+                return state
+            error = read_ledger(row.ledger).error
+            return replace(state, state=row.state, error=error, ledger=row.ledger)
+
+        self._change(list(by_id), ended)
+
+    def reopen(self, ids: Sequence[str]) -> None:
+        """Give replayed jobs fresh attempts."""
+
+        def fresh(state: JobState) -> JobState:
+            blank = replace(self._blank(state.id), version=state.version)
+            return blank if state.state in ENDED else state
+
+        self._change(ids, fresh)
+
+    def _claim(self, claim: Claim, state: JobState, worker: str, now: float) -> Move | None:
+        if state.state in ENDED:
+            return Move(claim.seq, claim.id, state.state, None, now, state.result, state.ledger)
+        is_orphan = state.state is State.RUNNING and state.worker != worker
+        if state.until > now and not (_holds(worker, state) or _has_died(claim, state)):
+            return _put_off(claim, state.until)
+        claim.ledger, instead = state.ledger, None
+        if is_orphan:
+            run = outcomes.Run(claim, state.worker or "", min(now, state.until - self._hold), now)
+            crash = outcomes.worker_died(run, False, self._max_recoveries)
+            claim.ledger, instead = crash.ledger, crash if crash.state in ENDED else None
+        mine = replace(
+            state,
+            state=State.RUNNING,
+            version=state.version + 1,
+            attempts=state.attempts + (not _holds(worker, state)),
+            worker=worker,
+            until=now + self._hold,
+            ledger=claim.ledger,
+        )
+        return instead if self._store.write(mine) else _put_off(claim, now + LOOK_AGAIN)
+
+    def _change(self, ids: Sequence[str], edit: Callable[[JobState], JobState]) -> None:
+        while ids:
+            ids = [
+                before.id
+                for before in self._read(ids)
+                if (after := edit(before)) != before
+                and not self._store.write(replace(after, version=before.version + 1))
+            ]
+
+    def _read(self, ids: Sequence[str]) -> list[JobState]:
+        found = self._store.read(ids) if ids else {}
+        return [
+            # A table may well give the state back as a plain string.
+            replace(found[id], state=State(found[id].state)) if id in found else self._blank(id)
+            for id in ids
+        ]
+
+    def _blank(self, id: str) -> JobState:
+        return JobState(id=id, task=self._task, state=State.QUEUED)
+
+
+def _holds(worker: str, state: JobState) -> bool:
+    return state.state is State.RUNNING and state.worker == worker
+
+
+def _has_died(claim: Claim, state: JobState) -> bool:
+    """Whether the app's store has taken the job from its holder, so that no wait is needed."""
+    return state.state is State.RUNNING and any(
+        attempt.worker == state.worker and attempt.outcome in ("interrupted", "crashed")
+        for attempt in read_ledger(claim.ledger).attempts[-1:]
+        if attempt not in read_ledger(state.ledger).attempts
+    )
+
+
+def _put_off(claim: Claim, until: float) -> Move:
+    return Move(claim.seq, claim.id, State.SCHEDULED, run_at=until)
+
+
+def _moved(state: JobState, move: Move) -> JobState:
+    ledger = move.ledger or state.ledger
+    return replace(
+        state,
+        state=move.state,
+        attempts=state.attempts - (move.started_at is None),
+        until=move.run_at or 0.0,
+        error=None if move.state is State.COMPLETED else read_ledger(ledger).error,
+        result=move.result,
+        ledger=ledger,
+    )

@@ -1,0 +1,133 @@
+"""A message goes only once its outcome is recorded, whatever happens to the store."""
+
+import threading
+import time
+
+import pytest
+
+import oxcart
+from oxcart import Limit, Retry, StoreUnavailable
+from tests.brokers.conftest import DictStates, bind, envelope, send, state_of
+from tests.support import eventually
+
+
+@pytest.fixture(params=["store", "own table"])
+def options(request):
+    return {"state": DictStates()} if request.param == "own table" else {}
+
+
+@pytest.fixture
+def refused(app, monkeypatch):
+    """The store takes no outcomes until `monkeypatch.undo()`. Lists each that it has refused."""
+    exchange, refused = app.engine.store.exchange, []
+
+    def refuse_outcomes(worker, sequence, moves, *rest):
+        if moves:
+            refused.extend(moves)
+            raise StoreUnavailable("away")
+        return exchange(worker, sequence, moves, *rest)
+
+    monkeypatch.setattr(app.engine.store, "exchange", refuse_outcomes)
+    return refused
+
+
+def test_nothing_is_acknowledged_until_the_outcome_is_recorded(
+    app, driver, options, refused, monkeypatch
+):
+    runs = []
+    work, _ = bind(app, driver, lambda: runs.append(1), options)
+    with app.worker():
+        job = work.enqueue()
+        eventually(lambda: len(refused) > 2)
+        assert (driver.depth("orders"), driver.delays) == (1, [])
+        monkeypatch.undo()
+        eventually(lambda: driver.depth("orders") == 0)
+    assert (job.info().state, runs) == ("completed", [1])
+
+
+def test_a_worker_that_stops_with_an_outcome_unrecorded_returns_its_message(app, driver, refused):
+    work, _ = bind(app, driver, lambda: None)
+    with app.worker(grace=0):
+        work.enqueue()
+        eventually(lambda: refused)
+    eventually(lambda: driver.delays == [0])
+    assert driver.depth("orders") == 1
+
+
+def test_a_failing_store_shows_and_starts_nothing(app, driver, monkeypatch):
+    def refuse(change):
+        raise StoreUnavailable("away")
+
+    work, broker = bind(app, driver, lambda: "ran")
+    job = work.enqueue()
+    monkeypatch.setattr(app.engine.store, "apply", refuse)
+    with app.worker():
+        eventually(lambda: state_of(broker) == "state_down")
+        assert (job.info().state, driver.depth("orders")) == ("queued", 1)
+        monkeypatch.undo()
+        assert job.result(timeout=30) == "ran"
+
+
+def test_a_claim_whose_reply_is_lost_strands_nothing(app, driver, monkeypatch):
+    apply = app.engine.store.apply
+
+    def lose_reply(change):
+        apply(change)
+        if any(row.state == "running" for row in change.updates):
+            monkeypatch.undo()
+            raise oxcart.StoreUnavailable("lost")
+
+    work, _ = bind(app, driver, lambda: "ran", limit=Limit(concurrency=1))
+    monkeypatch.setattr(app.engine.store, "apply", lose_reply)
+    with app.worker():
+        assert work.enqueue().result(timeout=30) == "ran"
+
+
+def test_an_outcome_that_is_sent_again_never_lands_on_the_next_attempt(
+    app, driver, options, monkeypatch
+):
+    exchange, attempts = app.engine.store.exchange, []
+
+    def lose_reply(worker, sequence, moves, *rest):
+        exchanged = exchange(worker, sequence, moves, *rest)
+        if not moves:
+            return exchanged
+        monkeypatch.undo()
+        send(driver, envelope("a"))
+        time.sleep(0.3)  # For the poll loop to meet the duplicate, with the row queued again.
+        raise StoreUnavailable("lost")
+
+    def handler():
+        attempts.append(oxcart.context().attempt)
+        return 1 / (attempts[-1] - 1)
+
+    bind(app, driver, handler, options, retry=Retry(2, delay=0))
+    monkeypatch.setattr(app.engine.store, "exchange", lose_reply)
+    send(driver, envelope("a"))
+    with app.worker():
+        eventually(lambda: attempts and driver.depth("orders") == 0)
+    assert (attempts, app.job("a").result()) == ([1, 2], 1)
+
+
+def test_an_outcome_from_a_lost_lease_acknowledges_nothing(app, driver):
+    states, is_writing, go = DictStates(), threading.Event(), threading.Event()
+    write, store = states.write, app.engine.store
+
+    def slow_write(state):
+        if state.state == "completed":
+            is_writing.set()
+            go.wait(30)
+        return write(state)
+
+    states.write = slow_write
+    work, _ = bind(app, driver, lambda: "ran", {"state": states})
+    with app.worker():
+        job = work.enqueue()
+        assert is_writing.wait(30)
+        [first] = store.workers()
+        eventually(lambda: store.revoke(first.id, store.workers()[0].beat_at))
+        eventually(lambda: driver.delays)
+        assert driver.depth("orders") == 1
+        go.set()
+        assert job.result(timeout=30) == "ran"
+        eventually(lambda: driver.depth("orders") == 0)
