@@ -3,6 +3,7 @@
 Masking goes by names and by the shape of URLs. It cannot know a secret under an innocent name.
 """
 
+import base64
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -107,6 +108,9 @@ def _spellings(secret: str) -> set[str]:
     spellings = {secret, repr(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]}
     if credentials := _CREDENTIALS.fullmatch(secret):
         spellings.add(credentials[1])
+    with suppress(ValueError):  # Bytes arrive here in base64.
+        if len(raw := base64.b64decode(secret, validate=True)) >= _SHORTEST_ECHO:
+            spellings |= {repr(raw)[2:-1], raw.decode(errors="replace"), raw.hex()}
     return spellings
 
 

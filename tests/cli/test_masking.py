@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from oxcart import codec
 from oxcart.masking import is_secret, mask, mask_text
 
 
@@ -58,6 +61,14 @@ def test_secrets_are_hidden_at_any_depth_and_where_they_are_repeated():
 )
 def test_a_secret_is_hidden_however_an_error_spells_it(secret, echo):
     assert mask({"secret": secret, "error": f"bad {echo}"})["error"] == "bad ***"
+
+
+@pytest.mark.parametrize("secret", [b"hunter2222", b"\x00\xffhunter'2\n"])
+def test_a_secret_in_bytes_is_hidden_however_an_error_spells_it(secret):
+    error = f"{secret.decode(errors='replace')} {secret.hex()} {secret!r}"
+    as_stored = json.loads(codec.dump({"api_key": secret}, what="args"))
+    for args in (codec.plain({"api_key": secret}), as_stored):
+        assert mask({"args": args, "error": error})["error"] in ("*** *** b'***'", '*** *** b"***"')
 
 
 def test_a_count_of_tokens_is_no_secret():
