@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
@@ -20,20 +19,16 @@ from oxcart.errors import (
     Fail,
     InvalidArguments,
     InvalidResult,
-    OxcartError,
     RetryAfter,
     Snooze,
     WorkerError,
 )
-from oxcart.jobcontext import CURRENT, Context, storable
+from oxcart.jobcontext import CURRENT, Context
 from oxcart.model import ENDED, Claim, Move, Note, State
 from oxcart.policy import outcomes
 from oxcart.policy.ledger import read_terms
-from oxcart.runner.messages import Failed, OverMemory, Progressed, Report, Started, WorkerState
-
-MAX_ERROR = 2_000
-MAX_TRACEBACK = 12_000
-MAX_DETAILS = 64 * 1024
+from oxcart.runner.failures import details_of, summary_of, traceback_of
+from oxcart.runner.messages import OverMemory, Progressed, Report, Started, WorkerState
 
 NOT_IMPORTABLE = (
     "A runner's process cannot find {tasks} by importing the app. Declare tasks at the top level "
@@ -208,16 +203,16 @@ class Attempts:
             context.started + self._offset,
             self._clock() + self._offset,
         )
-        retry, trace = context.definition.retry_for(context.terms), _traceback(error)
+        retry, trace = context.definition.retry_for(context.terms), traceback_of(error)
         if reason := context.abort_reason:
             timeout = context.definition.timeout_for(context.terms)
             max_recoveries = context.definition.max_recoveries
             return outcomes.aborted(run, reason, retry, timeout, max_recoveries, trace)
         if isinstance(error, Snooze):
             return outcomes.snoozed(run, error.seconds)
-        failure = outcomes.Failure(_summary(error), trace)
+        failure = outcomes.Failure(summary_of(error), trace)
         if isinstance(error, Fail):
-            failure = failure._replace(retryable=False, deliberate=True, details=_details(error))
+            failure = failure._replace(retryable=False, deliberate=True, details=details_of(error))
         elif isinstance(error, RetryAfter):
             failure = failure._replace(least_delay=error.seconds)
         elif isinstance(error, InvalidResult) or not retryable:
@@ -239,39 +234,6 @@ def _mark_forks() -> None:
 posix.after_fork(_mark_forks)
 
 
-def report_of(error: BaseException) -> Failed:
-    problem = str(error) if isinstance(error, OxcartError) else _traceback(error)
-    return Failed(storable(problem or _summary(error), MAX_TRACEBACK))
-
-
 def _is_version_skew(context: Context, error: BaseException) -> bool:
     """Arguments that do not fit this worker's code may fit the next one's."""
     return isinstance(error, InvalidArguments) and not hasattr(context, "args")
-
-
-def _summary(error: BaseException) -> str:
-    try:
-        message = str(error)
-    except BaseException:
-        message = "<its message could not be made>"
-    name = type(error).__name__
-    return storable(f"{name}: {message}" if message else name, MAX_ERROR)
-
-
-def _traceback(error: BaseException) -> str | None:
-    if (own_frame := error.__traceback__) is None:
-        return None
-    try:
-        lines = traceback.format_exception(type(error), error, own_frame.tb_next)
-    except BaseException:
-        return None
-    return storable("".join(lines), MAX_TRACEBACK)
-
-
-def _details(error: Fail) -> str | None:
-    if getattr(error, "details", None) is None:
-        return None
-    try:
-        return codec.dump(error.details, what="Fail's details", limit=MAX_DETAILS).decode()
-    except InvalidResult as refusal:
-        return codec.dump(str(refusal), what="Fail's details").decode()

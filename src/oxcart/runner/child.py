@@ -12,9 +12,10 @@ from oxcart import logs
 from oxcart.engine.core import ENGINES, Engine, Phase
 from oxcart.errors import WorkerError
 from oxcart.modules import import_file
-from oxcart.runner.attempts import NOT_IMPORTABLE, Attempts, report_of
+from oxcart.runner.attempts import NOT_IMPORTABLE, Attempts
 from oxcart.runner.channel import BlockingWriter, ByValue, Reader
-from oxcart.runner.messages import Boot, Order
+from oxcart.runner.failures import explanation_of
+from oxcart.runner.messages import Boot, Failed, Order
 
 
 def run(lifeline: int) -> NoReturn:
@@ -27,7 +28,7 @@ def run(lifeline: int) -> NoReturn:
         _serve(boot, Reader(boot.fds.orders, packing), reports)
     except BaseException as error:
         status = 1
-        reports.send(report_of(error))
+        reports.send(Failed(explanation_of(error)))
     finally:
         _exit(status)
 

@@ -7,11 +7,13 @@ import threading
 import time
 
 from oxcart.engine.definition import Executor
+from oxcart.runner.async_slots import AsyncSlots
 from oxcart.runner.attempts import Attempts
 from oxcart.runner.channel import Deadlines, Reader
 from oxcart.runner.loops import lifespan
 from oxcart.runner.messages import Abort, Descriptors, Drop, Jobs, Order, Ready, Stop
-from oxcart.runner.slots import AsyncSlots, Slots, ThreadSlots
+from oxcart.runner.slots import Slots
+from oxcart.runner.thread_slots import ThreadSlots
 
 TICK = 0.025
 IDLE_TICK = 0.05

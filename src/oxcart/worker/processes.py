@@ -19,9 +19,10 @@ import oxcart.runner
 from oxcart import logs, posix
 from oxcart.engine.core import Engine
 from oxcart.modules import module_file, module_name
-from oxcart.runner.attempts import Attempts, report_of
+from oxcart.runner.attempts import Attempts
 from oxcart.runner.channel import BlockingWriter, Packing, Reader
-from oxcart.runner.messages import Boot, Descriptors, Gone
+from oxcart.runner.failures import explanation_of
+from oxcart.runner.messages import Boot, Descriptors, Failed, Gone
 
 if TYPE_CHECKING:
     import asyncio
@@ -118,7 +119,7 @@ class OwnProcess:
             try:
                 await shared.serve(Attempts(engine, reports.send), Reader(fds.orders, packing), fds)
             except Exception as error:
-                reports.send(report_of(error))
+                reports.send(Failed(explanation_of(error)))
             finally:
                 reports.send(Gone())
                 reports.close()

@@ -1,0 +1,93 @@
+"""The slots for thread jobs.
+
+Each thread that starts a job wakes one more, so that no job waits for a sleeping thread. Instant
+jobs would spend their time passing the GIL about, so a streak of them stays on one thread. If one
+of them turns out slow, the next tick brings help.
+"""
+
+import contextvars
+import queue
+import threading
+from time import monotonic
+
+from oxcart.runner.attempts import Attempts
+from oxcart.runner.slots import Slots
+
+INSTANT = 0.0001
+STREAK = 8
+"""How many instant jobs in a row make a streak."""
+SLOW = 0.01
+MOST_UNSENT = 500
+
+
+class ThreadSlots(Slots):
+    executor = "thread"
+
+    def __init__(self, attempts: Attempts, tickets: int, variables: contextvars.Context) -> None:
+        super().__init__(attempts, tickets, variables)
+        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._threads = 0
+        self._sleepers = 0
+        self._is_waking = False
+        self._streak = 0
+        self._started_at = 0.0
+
+    def wake(self) -> None:
+        with self._lock:
+            if self._is_waking or self._streak >= STREAK:
+                return
+            self._is_waking = True
+            # With every thread awake, the first to run out of jobs takes the call.
+            if self._sleepers > 0 or self._threads >= self._size:
+                self._sleepers -= 1
+                self._calls.put(True)
+                return
+            self._threads += 1
+        threading.Thread(target=self._work, name="oxcart-job", daemon=True).start()
+
+    def tick(self, now: float) -> None:
+        super().tick(now)
+        if now - self._started_at > SLOW and self._could_start_more():
+            self._streak = 0
+            self.wake()
+
+    def close(self) -> None:
+        super().close()
+        self._calls.put(False)
+
+    def _work(self) -> None:
+        while True:
+            self._is_waking = False
+            self._run_while_there_are_jobs()
+            # Jobs that arrived during the streak woke nobody.
+            self._streak = 0
+            self._run_while_there_are_jobs()
+            with self._lock:
+                self._sleepers += 1
+            if not self._calls.get():
+                return self.close()
+
+    def _run_while_there_are_jobs(self) -> None:
+        attempts, drawn, live, done = self._attempts, self._drawn, self.live, self._done
+        fresh_variables = self._variables.copy
+        while True:
+            try:
+                context = drawn.popleft()
+            except IndexError:
+                if self._draw():
+                    continue
+                return self.flush()
+            if self._streak < STREAK and not self._is_waking and self._could_start_more():
+                self.wake()
+            attempts.start(context)
+            self._started_at = context.started
+            move = fresh_variables().run(attempts.run, context)
+            del live[context.claim.id]
+            done.append(move)
+            if monotonic() - context.started > INSTANT:
+                self._streak = 0
+                self.flush()
+            else:
+                self._streak += 1
+                if len(done) >= MOST_UNSENT:
+                    self.flush()
