@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from oxcart import Paused
+from oxcart.cli.rendering.jobs import listing
 from tests.cli.conftest import SHOP, drain
 
 
@@ -45,6 +46,22 @@ def test_listing_filters_and_pages(oxcart, shop):
     assert [line.split()[0] for line in page.stdout.splitlines()] == ["Id", newest.id, middle.id]
     assert f"--before {middle.id}" in page.stderr
     assert [job["id"] for job in oxcart.json("jobs", "list", "--before", middle.id)] == [oldest.id]
+
+
+@pytest.mark.parametrize(("width", "lines_each"), [(80, 2), (160, 1)])
+def test_a_listing_keeps_its_ids_and_summaries_whole(shop, width, lines_each):
+    job = shop.refuse.enqueue("the supplier did not answer")
+    drain(shop.app)
+    lines = [line.plain for line in listing([job.info()], False, width)]
+    assert len(lines) == 1 + lines_each
+    assert lines[1].split()[:2] == [job.id, "failed"]
+    assert lines[-1].endswith("ValueError: the supplier did not answer")
+    assert max(map(len, lines)) <= width
+
+
+def test_the_app_can_be_an_argument(oxcart, shop):
+    assert oxcart("status", "shop", env={"OXCART_APP": "other"}).stdout.startswith("shop/default")
+    assert "not both" in oxcart.error("status", "shop", "--project", "shop")
 
 
 def test_showing_a_job(oxcart, shop):

@@ -78,3 +78,9 @@ def test_a_count_of_tokens_is_no_secret():
 def test_a_secret_inside_json_text_is_masked():
     body = '{"data":{"access_token":"hunter2\\"hunter2","amount":50}}'
     assert mask({"body": body}) == {"body": '{"data":{"access_token":"***","amount":50}}'}
+
+
+def test_a_short_secret_inside_json_text_is_masked_too():
+    assert mask({"body": '{"data":{"pin":"1234","cvv":123,"amount":50}}'}) == {
+        "body": '{"data":{"pin":"***","cvv":"***","amount":50}}'
+    }

@@ -34,6 +34,8 @@ url_option = click.option(
 environment_option = click.option(
     "--environment", metavar="NAME", help="The environment, in place of OXCART_ENV."
 )
+app_argument = click.argument("spec_argument", metavar="[MODULE[:APP]]", required=False)
+"""In place of --app, for a command that has no other argument."""
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 reveal_option = click.option("--reveal", is_flag=True, help="Do not mask secrets.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
@@ -60,9 +62,9 @@ def with_app(
         )
         @environment_option
         @functools.wraps(command)
-        def run(**options: Any) -> Any:
-            named = [options.pop(name) for name in ("spec", "url", "project", "environment")]
-            with closing(_chosen_app(creates_store, *named)) as app:
+        def run(spec: str | None, spec_argument: str | None = None, **options: Any) -> Any:
+            place = [options.pop(name) for name in ("url", "project", "environment")]
+            with closing(_chosen_app(creates_store, spec_argument or spec, *place)) as app:
                 return command(app, **options)
 
         return run
@@ -103,7 +105,7 @@ def _chosen_app(
     environment: str | None,
 ) -> App:
     if _is_typed("project"):
-        if _is_typed("spec"):
+        if _is_typed("spec") or _is_typed("spec_argument"):
             raise ConfigurationError("Give either --app, or --url and --project; not both")
         spec = None
     # What an app prints while it is imported must not end up in a command's JSON.

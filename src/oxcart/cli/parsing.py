@@ -1,4 +1,4 @@
-"""Reading what people type: durations, times, task names and a task's arguments."""
+"""Reading what people type: durations, times, names and a task's arguments."""
 
 import difflib
 import re
@@ -41,11 +41,18 @@ def instant(text: str) -> datetime:
 
 
 def task_name(app: App, typed: str) -> str:
-    """The full name of the app's only task that ends in `typed`, or else `typed` itself."""
-    tasks = app.engine.registry.tasks
-    if typed in tasks:
+    return _full_name(typed, app.engine.registry.tasks)
+
+
+def schedule_name(app: App, typed: str) -> str:
+    return _full_name(typed, [schedule.name for schedule in app.schedules.list(runs=0)])
+
+
+def _full_name(typed: str, names: Collection[str]) -> str:
+    """The only name whose last part is `typed`, or else `typed` itself."""
+    if typed in names:
         return typed
-    endings = sorted(name for name in tasks if name.endswith(f".{typed}"))
+    endings = sorted(name for name in names if name.endswith(f".{typed}"))
     if len(endings) > 1:
         raise ConfigurationError(f"{typed!r} could mean {' or '.join(endings)}; give the full name")
     return endings[0] if endings else typed

@@ -84,7 +84,7 @@ def import_(app: App, file: IO[bytes], check: bool, again: bool, yes: bool, as_j
             facts |= {"added": imported.added, "skipped": imported.skipped}
             summary = f"Imported {contents} into {target}"
             if imported.skipped:
-                summary += f"; it had been given {imported.skipped:,} of those jobs before"
+                summary += f", but for {counted(imported.skipped, 'job')} that it has had before"
     if as_json:
         output.print_json(facts)
     else:

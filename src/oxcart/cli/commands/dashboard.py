@@ -6,7 +6,7 @@ import click
 
 from oxcart.app import App
 from oxcart.cli import output
-from oxcart.cli.options import env_option, reveal_option, with_app
+from oxcart.cli.options import app_argument, env_option, reveal_option, with_app
 from oxcart.dashboard import asgi
 from oxcart.extras import needs_extra
 from oxcart.telemetry.address import LOOPBACK
@@ -15,6 +15,7 @@ PORT = 8765
 
 
 @click.command("dashboard")
+@app_argument
 @click.option("--host", default=LOOPBACK, help=f"The address to listen on. Default: {LOOPBACK}.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=PORT, help=f"Default: {PORT}; 0 for any."

@@ -13,7 +13,7 @@ from oxcart import checks
 from oxcart.app import App
 from oxcart.cli import output
 from oxcart.cli.errors import Exit, exit_without_closing
-from oxcart.cli.options import Command, json_option, with_app
+from oxcart.cli.options import Command, app_argument, json_option, with_app
 from oxcart.errors import StoreError
 from oxcart.masking import mask_text
 from oxcart.telemetry.address import Address
@@ -40,6 +40,7 @@ def _or_endpoint(through_store: Command) -> Command:
 
 
 @click.command("health")
+@app_argument
 @click.option("--endpoint", metavar="[HOST:]PORT", help="Ask the worker that has these --metrics.")
 @click.option("--any-host", is_flag=True, help="Pass if any worker anywhere is well.")
 @click.option("--timeout", type=float, default=5, metavar="SECONDS", help="Default: 5.")

@@ -65,7 +65,9 @@ def list_(
     elif not jobs:
         output.remark("No jobs match")
     else:
-        tables.console().print(listing(jobs, reveal))
+        console = tables.console()
+        for line in listing(jobs, reveal, console.width):
+            console.print(line, no_wrap=True, overflow="ellipsis")
         if len(jobs) == limit:
             output.remark(f"For older jobs, add --before {jobs[-1].id}")
 

@@ -7,12 +7,12 @@ import click
 from rich.text import Text
 
 from oxcart.app import App
-from oxcart.cli import output
+from oxcart.cli import output, parsing
 from oxcart.cli.options import confirm, json_option, with_app, yes_option
 from oxcart.cli.rendering import tables
 from oxcart.schedules import ScheduleInfo, ScheduleNotFound
 
-HEADINGS = ("Name", "Task", "Rule", "Next runs", "Last run", "State")
+HEADINGS = ("Name", "Rule", "Next runs", "Last run", "State")
 
 
 class _ListByDefault(click.Group):
@@ -36,7 +36,9 @@ def list_(app: App, runs: int, as_json: bool) -> None:
     if as_json:
         output.print_json([_without_arguments(schedule) for schedule in schedules])
     elif schedules:
-        tables.console().print(tables.table(HEADINGS, map(_row, schedules)))
+        table = tables.table(HEADINGS, map(_row, schedules))
+        table.columns[HEADINGS.index("Next runs")].no_wrap = True
+        tables.console().print(table)
     else:
         output.remark("There are no schedules")
 
@@ -47,7 +49,7 @@ def list_(app: App, runs: int, as_json: bool) -> None:
 @with_app()
 def run(app: App, name: str, as_json: bool) -> None:
     """Make a schedule's job now, and print its id. Its ticks do not move."""
-    job = app.schedules.run_now(name)
+    job = app.schedules.run_now(parsing.schedule_name(app, name))
     if as_json:
         output.print_json({"id": job.id, "is_new": job.is_new})
     else:
@@ -63,6 +65,7 @@ def remove(app: App, name: str, yes: bool) -> None:
 
     It must have been added at run time, or be declared by no code any more.
     """
+    name = parsing.schedule_name(app, name)
     if app.schedules.get(name) is None:
         raise ScheduleNotFound(f"There is no schedule {name!r}; `oxcart schedules` lists them")
     confirm(f"Remove schedule {name!r}", yes)
@@ -72,8 +75,7 @@ def remove(app: App, name: str, yes: bool) -> None:
 
 def _row(schedule: ScheduleInfo) -> tuple[object, ...]:
     return (
-        schedule.name,
-        schedule.task,
+        schedule.name if schedule.task == schedule.name else f"{schedule.name} ({schedule.task})",
         schedule.description,
         Text("\n".join(map(output.local_time, schedule.next_runs)) or "none"),
         output.local_time(schedule.last_run) if schedule.last_run else "never",

@@ -4,10 +4,11 @@ import click
 
 from oxcart.app import App
 from oxcart.cli import output, safeguards
-from oxcart.cli.options import json_option, with_app
+from oxcart.cli.options import app_argument, json_option, with_app
 
 
 @click.command("status")
+@app_argument
 @click.option("--tasks", "by_task", is_flag=True, help="Count jobs by task, not by queue.")
 @json_option
 @with_app()

@@ -17,7 +17,7 @@ from oxcart import checks, posix
 from oxcart.app import App
 from oxcart.cli import output
 from oxcart.cli.errors import exit_without_closing
-from oxcart.cli.options import json_option, reveal_option, with_app
+from oxcart.cli.options import app_argument, json_option, reveal_option, with_app
 from oxcart.cli.overview import Overview, read_overview
 from oxcart.cli.rendering import tables
 from oxcart.cli.rendering.overview import draw, line
@@ -33,6 +33,7 @@ STORE_SHARE = 0.1
 
 
 @click.command("top")
+@app_argument
 @click.option("--interval", type=float, default=1, metavar="SECONDS", help="Default: 1.")
 @click.option("--once", is_flag=True, help="Print one overview and exit, as it does in a pipe.")
 @reveal_option

@@ -9,7 +9,7 @@ import click
 
 from oxcart import checks, logs
 from oxcart.app import App
-from oxcart.cli.options import env_option, environment_option, open_app, url_option
+from oxcart.cli.options import app_argument, env_option, environment_option, open_app, url_option
 from oxcart.cli.reloading import Watcher, follow_watcher
 from oxcart.errors import ConfigurationError
 from oxcart.telemetry import serve_metrics
@@ -28,7 +28,7 @@ class _Names(click.types.StringParamType):
 
 
 @click.command("worker")
-@click.argument("spec", metavar="MODULE[:APP]", required=False)
+@app_argument
 @env_option("--app", "-A", metavar="MODULE[:APP]", help="Another way to name the app.")
 @url_option
 @environment_option
@@ -67,7 +67,7 @@ class _Names(click.types.StringParamType):
     help="Default: text.",
 )
 def command(
-    spec: str | None,
+    spec_argument: str | None,
     app: str | None,
     url: str | None,
     environment: str | None,
@@ -81,7 +81,7 @@ def command(
 
     Name the app by its module (shop, or shop.jobs:app), or by its file (shop.py).
     """
-    if not (spec := spec or app):
+    if not (spec := spec_argument or app):
         raise ConfigurationError("Say which app to run, as in: oxcart worker shop:app")
     arguments = worker_arguments(given)
     # Checked before the import, which may be slow.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from rich.table import Table
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from oxcart import formats
@@ -17,6 +17,8 @@ from oxcart.logs import harmless
 from oxcart.masking import plain_job
 from oxcart.model import State
 
+HEADINGS = ("Id", "State", "Age", "Task")
+GAP = "  "
 SUMMARY_WIDTH = 80
 LABEL_WIDTH = 12
 STATE_STYLES = {
@@ -30,25 +32,29 @@ STATE_STYLES = {
 }
 
 
-def listing(jobs: Sequence[JobInfo], reveal: bool) -> Table:
+def listing(jobs: Sequence[JobInfo], reveal: bool, width: int) -> Iterator[Text]:
+    """Ids get copied, so they stay whole. A summary with little room gets a line of its own."""
     now = datetime.now(UTC)
-    table = tables.table(
-        ["Id", "Task", "State", "Age", "Summary"],
-        (
-            [
-                job.id,
-                job.task,
-                Text(job.state, STATE_STYLES[job.state]),
-                formats.duration(max(0, (now - job.created_at).total_seconds())),
-                tables.cell(_summary(plain_job(job, reveal)), most=SUMMARY_WIDTH),
-            ]
-            for job in jobs
-        ),
-    )
-    # Ids get copied, so it is the other columns that give way.
-    for whole in (0, 2, 3):
-        table.columns[whole].no_wrap = True
-    return table
+    ages = [formats.duration(max(0, (now - job.created_at).total_seconds())) for job in jobs]
+    rows = [(job.id, job.state, age, job.task) for job, age in zip(jobs, ages, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(HEADINGS, *rows, strict=True)]
+    is_narrow = width - sum(widths) - len(GAP) * len(widths) < SUMMARY_WIDTH // 2
+
+    def line(texts: Sequence[str], styles: Sequence[str]) -> Text:
+        padded = map(set_cell_size, texts, widths)
+        return Text(GAP).join(map(Text, padded, styles))
+
+    heading = line(HEADINGS, ["bold"] * len(HEADINGS))
+    yield heading if is_narrow else heading.append(f"{GAP}Summary", "bold")
+    for job, row in zip(jobs, rows, strict=True):
+        first = line(row, ["", STATE_STYLES[job.state], "", ""])
+        summary = tables.cell(_summary(plain_job(job, reveal)), most=SUMMARY_WIDTH)
+        if not is_narrow:
+            yield Text.assemble(first, GAP, summary)
+        else:
+            yield first
+            if summary:
+                yield Text.assemble(GAP * 2, summary, style="dim")
 
 
 def details(job: JobInfo, reveal: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`oxcart pause` says so when it is given a name that nothing has."""
+"""Naming schedules and webhooks."""
 
 import pytest
 
@@ -18,3 +18,10 @@ def test_a_misspelled_schedule_or_webhook_gets_a_warning(oxcart, project, option
     project.create(SOURCE)
     assert f"did you mean {name!r}?" in oxcart("pause", option, typo).stderr
     assert "Warning" not in oxcart("pause", option, name).stderr
+
+
+def test_a_schedule_goes_by_the_last_part_of_its_name(oxcart, project):
+    shop = project.create("@app.cron('@daily')\ndef nightly(): ...")
+    assert shop.app.job(oxcart.json("schedules", "run", "nightly")["id"]).info().state == "queued"
+    assert oxcart.json("pause", "--schedule", "nightly")["name"] == "shop.nightly"
+    assert "paused (hold)" in oxcart("schedules").stdout
