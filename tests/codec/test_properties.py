@@ -2,9 +2,11 @@
 
 import json
 from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 from zoneinfo import ZoneInfo
 
 from hypothesis import HealthCheck, given, seed, settings
@@ -79,3 +81,32 @@ def test_an_argument_comes_back_or_is_refused(value, annotation, names_its_type,
         assert not names_its_type or "OrderedDict" in repr(value) or "Any" in repr(annotation)
     else:
         assert described(signature.load_args(payload)["value"]) == described(value)
+
+
+json_data = st.recursive(
+    st.sampled_from([None, True, 1, 1.5, "red", "2030-01-31"]),
+    lambda items: st.lists(items, max_size=2) | st.dictionaries(tags, items, max_size=2),
+    max_leaves=3,
+)
+json_annotations = st.recursive(
+    st.sampled_from([Any, None, bool, int, float, str, list, dict, date, s.Color]),
+    lambda inner: st.one_of(
+        st.builds(lambda kind, item: kind[item], st.sampled_from([list, set, Sequence]), inner),
+        st.builds(lambda key, item: dict[key, item], st.sampled_from([str, int, s.Color]), inner),
+        st.builds(lambda left, right: Union[left, right], inner, inner),  # noqa: UP007
+    ),
+    max_leaves=4,
+)
+
+
+@seed(3)
+@quickly
+@given(st.lists(json_data, min_size=5, max_size=5), json_annotations)
+def test_the_compiled_decoder_agrees_with_the_rules(values, annotation):
+    def outcome(load, value):
+        with suppress(InvalidArguments):
+            return described(load(json.dumps({"value": value}).encode()))
+
+    signature = taking(annotation)
+    for value in values:
+        assert outcome(signature.load_args, value) == outcome(signature.rebuild_args, value)

@@ -85,13 +85,24 @@ def test_every_kind_of_parameter_reaches_the_handler(args, kwargs):
 
 @pytest.mark.parametrize("name", ["second", "days"])
 def test_a_keyword_cannot_take_the_name_of_a_positional_parameter(name):
-    with pytest.raises(InvalidArguments, match="by position"):
+    with pytest.raises(InvalidArguments, match=rf"{name}.* into \*\*colors: .* stored by name"):
         Signature(everything, task="everything").dump_args((1,), {name: s.Color.RED})
+    with pytest.raises(InvalidArguments, match=f"{name}.* must be passed by position"):
+        Signature(lambda second=2, /, *days: None, task="demo").dump_args((), {name: 1})
+
+
+def test_a_default_is_passed_only_to_fill_a_gap():
+    call = Signature(everything, task="everything").by_name(lambda *args, **named: (args, named))
+    assert call(first=1) == ((1,), {})
+    assert call(first=1, third=4) == ((1,), {"third": 4})
+    assert call(first=1, days=(DAY,)) == ((1, 2, 3, DAY), {})
 
 
 def test_awkward_parameter_names():
     signature = Signature(lambda self, type, float=1, **rest: None, task="demo")
     assert load(signature.dump_args((1,), {"type": 2.5})) == {"self": 1, "type": 2.5}
+    signature = Signature(lambda __dict__, _, __, __dict___type=0: None, task="demo")
+    assert list(signature.load_args(signature.dump_args((1, 2, 3, 4), {})).values()) == [1, 2, 3, 4]
     signature = Signature(lambda **rest: None, task="demo")
     assert signature.load_args(signature.dump_args((), {"$date": "x"})) == {"$date": "x"}
 

@@ -1,4 +1,6 @@
+import io
 import json
+import struct
 import subprocess
 import sys
 import traceback
@@ -26,7 +28,20 @@ LOGIN = s.Login(userName="ada", password="hunter2")
 NAN, INF = float("nan"), float("inf")
 
 BUILT_INS = [
-    *(None, True, 0, 2**64, -(2**63) - 1, [10**5000], 1.0, -0.0, NAN, INF, [-INF, 1e300]),
+    *(
+        None,
+        True,
+        0,
+        2**64,
+        -(2**63) - 1,
+        [10**5000],
+        -(10**4299),
+        1.0,
+        -0.0,
+        NAN,
+        INF,
+        [-INF, 1e300],
+    ),
     *("", "a\0b", "\ud800", "\ud83d\ude00", '{"$tuple":[]}', {"\udc80": 1}),
     *((), (1, [2, (3,)]), {1, "1"}, frozenset({(NAN,)}), b"\xff", bytearray(b"a")),
     *({1: "a", "1": "b"}, {None: 1, (1, 2): 2, DAY: 3}, {"$tuple": [1]}, [{"$ref": "#"}]),
@@ -45,6 +60,10 @@ ANNOTATED = [
     (s.Access, s.Access.READ | s.Access.WRITE),
     (s.Corner, s.Corner.ORIGIN),
     (s.Corner | None, s.Corner.NOWHERE),
+    (s.Corner, s.Corner.NOWHERE),
+    (list[dict[str, int]] | None, [{"a": 1, "b": True}]),
+    (dict[str, str], {"$date": "2030-01-31"}),
+    (list[float], [1, 1.0, NAN]),
     (s.Color | str, s.Color.RED),
     (s.Color | str, "red"),
     (Literal[s.Color.RED, "red"], s.Color.RED),
@@ -100,12 +119,20 @@ def test_annotations_rebuild_classes(annotation, value):
     assert described(through(annotation, value)) == described(value)
     data = dump(value, annotation, what="it")
     assert described(load(data, annotation)) == described(value)
+    signature = taking(annotation)
+    assert described(signature.load_result(signature.dump_result(value))) == described(value)
     json.dumps(plain(load(data)))
 
 
 class Zone(tzinfo):
     def utcoffset(self, moment):
         return timedelta(0)
+
+
+def zone_called(key):
+    """UTC under another name, from the smallest TZif file."""
+    tzif = b"TZif" + bytes(16) + struct.pack(">6l", 0, 0, 0, 0, 1, 4) + bytes(6) + b"UTC\0"
+    return ZoneInfo.from_file(io.BytesIO(tzif), key)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +149,8 @@ class Zone(tzinfo):
         (Any, type("Text", (str,), {})(), "Convert it to a plain str"),
         (Callable[[int], int], print, "cannot be stored"),
         (Any, datetime(2030, 1, 1, tzinfo=Zone()), "Use zoneinfo"),
+        (Any, datetime(2030, 1, 1, tzinfo=zone_called("No/Where")), "time zone unknown here"),
+        (Any, datetime(2030, 1, 1, tzinfo=zone_called("Asia/Tokyo")), "not come back equal"),
         (Any, SecretStr("x"), "annotate it as SecretStr"),
     ],
 )

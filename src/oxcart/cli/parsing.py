@@ -12,7 +12,7 @@ import msgspec
 from oxcart.app import App
 from oxcart.codec import Signature
 from oxcart.codec.refusal import Refusal
-from oxcart.codec.rules import ANY, Rule, Run
+from oxcart.codec.rules import ANY, Rebuild, Rule
 from oxcart.engine.definition import Definition
 from oxcart.errors import ConfigurationError, InvalidArguments
 
@@ -129,7 +129,7 @@ def _fits(value: Any, rule: Rule) -> bool:
     if isinstance(value, bool) and int in rule.passes and "bool" not in rule.name:
         return False
     try:
-        rule.apply(value, Run())
+        rule.apply(value, Rebuild())
     except (RecursionError, Refusal):
         return False
     return True

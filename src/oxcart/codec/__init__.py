@@ -1,14 +1,18 @@
 """Turns arguments and results into JSON and back, faithfully or not at all.
 
 A value comes back equal and of the same type, all the way down, or its dump is refused.
-Built-in types that JSON lacks are tagged (`wire`, `scalars`). Users' classes are stored as plain
-data (`objects`) and rebuilt from annotations (`rules`), so stored data never chooses what is
-imported or instantiated. Whatever is not plain JSON data (`screen`) is loaded again and compared
-(`compare`) before its dump is accepted (`values`).
+
+- `signature` is the way in for a task; `parameters` binds its calls, and `compiled` speeds them up.
+- `values` dumps one value: as it is if JSON can hold it (`native`), or else with tags (`wire`) for
+  the built-in types that JSON lacks (`scalars`).
+- Users' classes are stored as plain data (`classes`) and rebuilt from `annotations` by `rules`,
+  `container_rules` and `class_rules`, so stored data never chooses what is imported or
+  instantiated. Their dump is loaded again and checked (`compare`) before it is accepted.
+- `export` makes JSON without tags, for people and for other programs.
 """
 
+from oxcart.codec.bounds import MAX_BYTES, MAX_DEPTH
 from oxcart.codec.export import plain
-from oxcart.codec.refusal import MAX_BYTES, MAX_DEPTH
 from oxcart.codec.signature import Signature
 from oxcart.codec.values import dump, dump_named, load
 

@@ -5,13 +5,15 @@ import typing
 from collections import abc
 from enum import Enum
 from functools import lru_cache, partial
+from inspect import get_annotations
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 
 from msgspec import Struct
 
-from oxcart.codec import objects, records
-from oxcart.codec.rules import ANY, Choice, Deferred, Either, Instance, Items, Pairs, Row, Rule
+from oxcart.codec import class_rules, classes
+from oxcart.codec.container_rules import CollectionRule, MappingRule, TupleRule
+from oxcart.codec.rules import ANY, DeferredRule, InstanceRule, LiteralRule, Rule, UnionRule
 
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 _COLLECTIONS = (
@@ -64,16 +66,16 @@ class Scope:
         if _qualifier(annotation):
             return self.rule(args[0])
         if origin is typing.Literal:
-            return Choice(args)
+            return LiteralRule(args)
         if origin is typing.Union or origin is UnionType:
             # `typing` caches unions regardless of order, so that may differ between processes.
-            return Either([self.rule(member) for member in sorted(args, key=repr)])
+            return UnionRule([self.rule(member) for member in sorted(args, key=repr)])
         if origin is tuple:
             return self._tuple(annotation, args)
         if origin in _MAPPINGS:
-            return Pairs(*map(self.rule, (*args, Any, Any)[:2]))
+            return MappingRule(*map(self.rule, (*args, Any, Any)[:2]))
         if origin in _COLLECTIONS:
-            return Items(origin, self.rule(args[0] if args else Any))
+            return CollectionRule(origin, self.rule(args[0] if args else Any))
         if type(origin).__name__ == "TypeAliasType":
             return _alias_rule(origin, tuple(map(self.rule, args)))
         if origin is None or isinstance(origin, type):
@@ -86,7 +88,7 @@ class Scope:
 
         if text not in self._references:
             # Stands in while the rule is being made, for an alias that mentions itself.
-            self._references[text] = Deferred(text, make)
+            self._references[text] = DeferredRule(text, make)
             self._references[text] = make()
         return self._references[text]
 
@@ -94,16 +96,16 @@ class Scope:
         if variable in self._variables:
             return self._variables[variable]
         if variable.__constraints__:
-            return Either([self.rule(option) for option in variable.__constraints__])
+            return UnionRule([self.rule(option) for option in variable.__constraints__])
         return self.rule(variable.__bound__ or Any)
 
     def _tuple(self, annotation: Any, args: tuple[Any, ...]) -> Rule:
         if args[1:] == (...,):
-            return Items(tuple, self.rule(args[0]))
+            return CollectionRule(tuple, self.rule(args[0]))
         unpacks = any(get_origin(a) is typing.Unpack or getattr(a, "__unpacked__", 0) for a in args)
         if unpacks or not hasattr(annotation, "__args__"):
-            return Items(tuple, ANY)
-        return Row([self.rule(item) for item in args])
+            return CollectionRule(tuple, ANY)
+        return TupleRule([self.rule(item) for item in args])
 
 
 def rule_for(annotation: Any) -> Rule:
@@ -142,7 +144,7 @@ def _alias_rule(alias: Any, args: tuple[Rule, ...]) -> Rule:
         except NameError:
             return ANY
 
-    return Deferred(alias.__name__, make)
+    return DeferredRule(alias.__name__, make)
 
 
 @lru_cache(maxsize=1024)
@@ -150,21 +152,21 @@ def _class_rule(kind: Any, args: tuple[Rule, ...]) -> Rule:
     if kind is Any or kind is object or getattr(kind, "_is_protocol", False):
         return ANY
     fields = partial(_field_rules, kind, args)
-    if issubclass(kind, Enum) or objects.is_text_like(kind):
-        return records.Wrapper(kind)
+    if issubclass(kind, Enum) or classes.is_text_like(kind):
+        return class_rules.SingleValueRule(kind)
     if issubclass(kind, dict) and hasattr(kind, "__required_keys__"):
-        return records.TypedDictRule(kind, fields, partial(_required_keys, kind))
+        return class_rules.TypedDictRule(kind, fields, partial(_required_keys, kind))
     if issubclass(kind, Struct):
-        return records.StructRule(kind, lambda: fields(kind.__struct_fields__))
-    if objects.is_model(kind):
-        return records.ModelRule(kind, partial(_model_field_rules, kind))
-    if objects.is_dataclass(kind):
-        return records.DataclassRule(kind, lambda: fields(kind.__dataclass_fields__))
-    if objects.is_named_tuple(kind):
-        return records.NamedTupleRule(kind, lambda: fields(kind._fields))
+        return class_rules.StructRule(kind, lambda: fields(kind.__struct_fields__))
+    if classes.is_model(kind):
+        return class_rules.ModelRule(kind, partial(_model_field_rules, kind))
+    if classes.is_dataclass(kind):
+        return class_rules.DataclassRule(kind, lambda: fields(kind.__dataclass_fields__))
+    if classes.is_named_tuple(kind):
+        return class_rules.NamedTupleRule(kind, lambda: fields(kind._fields))
     if kind.__module__.startswith("pydantic.") and hasattr(kind, "__get_pydantic_core_schema__"):
-        return records.PydanticType(kind)
-    return Instance(kind)
+        return class_rules.PydanticTypeRule(kind)
+    return InstanceRule(kind)
 
 
 def _field_rules(kind: type, args: tuple[Rule, ...], names: Any = None) -> dict[str, Rule]:
@@ -174,8 +176,6 @@ def _field_rules(kind: type, args: tuple[Rule, ...], names: Any = None) -> dict[
 
 
 def _declared_fields(kind: type, args: tuple[Rule, ...]) -> dict[str, Rule]:
-    from inspect import get_annotations
-
     variables = dict(zip(getattr(kind, "__parameters__", ()), args, strict=False))
     nested = {name: item for name, item in vars(kind).items() if isinstance(item, type)}
     scope = Scope({**names_around(kind), **nested, kind.__name__: kind}, variables)
@@ -197,7 +197,7 @@ def _declared_fields(kind: type, args: tuple[Rule, ...]) -> dict[str, Rule]:
 
 def or_none(rule: Rule) -> Rule:
     """For `limit: int = None`, which people write and mean."""
-    return rule if NoneType in rule.passes else Either([rule, Instance(NoneType)])
+    return rule if NoneType in rule.passes else UnionRule([rule, InstanceRule(NoneType)])
 
 
 def _model_field_rules(model: Any) -> dict[str, Rule]:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
-from oxcart.codec import objects
+from oxcart.codec import classes
 from oxcart.codec.refusal import Refusal
 from oxcart.codec.scalars import SCALARS, zone_of
 
@@ -32,8 +32,8 @@ def _fingerprint(value: Any) -> object:
         return kind, *map(_fingerprint, value), *map(_fingerprint, value.values())
     if kind is set or kind is frozenset:
         return kind, frozenset(Counter(map(_fingerprint, value)).items())
-    private = _Equal(value.__pydantic_private__) if objects.is_model(kind) else None
-    return kind, _fingerprint(objects.contents(value)), private, *objects.unset_fields(value)
+    private = _Equal(value.__pydantic_private__) if classes.is_model(kind) else None
+    return kind, _fingerprint(classes.contents(value)), private, *classes.unset_fields(value)
 
 
 class _Equal:
@@ -67,13 +67,13 @@ def _difference(sent: Any, received: Any) -> Refusal:
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
-    if kind is list or kind is tuple or objects.is_named_tuple(kind):
+    if kind is list or kind is tuple or classes.is_named_tuple(kind):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if kind is dict:
         return [("[...]", part) for pair in value.items() for part in pair]
     if kind in SCALARS or kind is bool or kind is set or kind is frozenset:
         return []
-    contents = objects.contents(value)
-    if type(contents) is dict and not (objects.is_root_model(kind) or objects.is_secret(kind)):
+    contents = classes.contents(value)
+    if type(contents) is dict and not (classes.is_root_model(kind) or classes.is_secret(kind)):
         return [(f".{name}", item) for name, item in contents.items()]
     return [("", contents)]

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from oxcart.codec import objects
-from oxcart.codec.budget import Budget
-from oxcart.codec.refusal import MAX_BYTES, MAX_DEPTH, Refusal, too_deep
+from oxcart.codec import classes
+from oxcart.codec.bounds import MAX_BYTES, MAX_DEPTH, Budget, too_deep
+from oxcart.codec.refusal import Refusal
 from oxcart.codec.scalars import SCALARS, is_utf8
 from oxcart.codec.wire import encode
 from oxcart.errors import InvalidArguments
@@ -45,8 +45,8 @@ class _Exporter(Budget):
             scalar = _scalar(value)
             self.spend(len(scalar) + 2 if type(scalar) is str else 1)
             return scalar
-        if objects.is_secret(kind) and not self._reveal_secrets:
-            return objects.MASK
+        if classes.is_secret(kind) and not self._reveal_secrets:
+            return classes.MASK
         if exported := self.recall(value, depth):
             return exported
         room = self.room
@@ -55,7 +55,7 @@ class _Exporter(Budget):
         elif kind in (list, tuple, set, frozenset):
             exported = self._items(value, depth + 1)
         else:
-            exported = self.export(objects.contents(value), depth)
+            exported = self.export(classes.contents(value), depth)
         return self.remember(value, depth, exported, room)
 
     def _items(self, items: Any, depth: int) -> list[Any]:

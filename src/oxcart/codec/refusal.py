@@ -1,10 +1,10 @@
-"""The codec's limits, and how it says no without showing the value."""
+"""How the codec says no, without showing the value."""
 
 from collections.abc import Iterable
 from typing import Self
 
-MAX_BYTES = 8 * 1024 * 1024
-MAX_DEPTH = 100
+from oxcart import checks
+from oxcart.errors import InvalidArguments
 
 _STEPS_SHOWN = 6
 _NAME_SHOWN = 60
@@ -24,20 +24,15 @@ class Refusal(Exception):
         where = "".join(self.path[:_STEPS_SHOWN]) + ("..." if self.path[_STEPS_SHOWN:] else "")
         return f"{subject}, at {where}, {self.reason}" if where else f"{subject} {self.reason}"
 
+    def of_argument(self, name: object, task: str) -> InvalidArguments:
+        return InvalidArguments(self.about(f"Argument {quoted(name)} of task {task!r}"))
+
+    def of_payload(self, task: str) -> InvalidArguments:
+        return InvalidArguments(self.about(f"The payload of task {task!r}"))
+
 
 class Mismatch(Refusal):
     """The value does not fit its annotation."""
-
-
-def too_big(limit: int) -> Refusal:
-    return Refusal(
-        f"goes over the limit of {limit:,} bytes. Keep large data elsewhere and pass a reference "
-        "to it, or raise App(max_payload=...)"
-    )
-
-
-def too_deep() -> Refusal:
-    return Refusal(f"contains itself or is nested more than {MAX_DEPTH} levels deep. Flatten it")
 
 
 def unexpected(value: object, expected: str) -> Mismatch:
@@ -53,7 +48,5 @@ def quoted(name: object) -> str:
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
-    from difflib import get_close_matches
-
-    close = get_close_matches(name[:_NAME_SHOWN], known, n=1) if isinstance(name, str) else []
-    return f" (did you mean {close[0]!r}?)" if close else ""
+    hint = isinstance(name, str) and checks.did_you_mean(name[:_NAME_SHOWN], known)
+    return f" ({hint})" if hint else ""

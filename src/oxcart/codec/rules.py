@@ -1,40 +1,43 @@
 """Rules check a decoded value against an annotation, and rebuild the types that it names."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property
-from itertools import repeat
+from functools import cached_property, reduce
+from operator import or_
 from pathlib import PurePath
-from types import NoneType
+from types import GenericAlias, NoneType
 from typing import Any
 
 import msgspec
 
+from oxcart.codec.native import JSON_SCALARS
 from oxcart.codec.refusal import Mismatch, unexpected
 from oxcart.codec.scalars import SCALARS
-from oxcart.codec.screen import JSON_SCALARS
-from oxcart.codec.wire import Labelled, decode, unlabel
+from oxcart.codec.wire import Labelled, unlabel
 
-_COLLECTIONS = (list, tuple, set, frozenset)
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 # The types that type checkers accept in place of another.
 _PROMOTED: dict[type, set[type]] = {float: {int, bool}, complex: {int, bool, float}}
 
 
-class Run:
-    """The state of one rebuild.
+class Rebuild:
+    """The state that rules share while they work on one value.
 
-    An `exact` run converts nothing but labelled data, so a string never becomes a date.
+    An exact rebuild converts nothing but labelled data, so a string never becomes a date.
     """
 
-    __slots__ = ("choices", "exact", "labels")
+    __slots__ = ("choices", "has_labels", "is_exact")
 
-    def __init__(self, labels: bool = False, exact: bool = False) -> None:
-        self.labels = labels
-        self.exact = exact
+    def __init__(self, has_labels: bool = False, is_exact: bool = False) -> None:
+        self.has_labels = has_labels
+        self.is_exact = is_exact
         self.choices: dict[tuple[int, int, bool], tuple[Any, Any]] = {}
+
+    def without_label(self, value: Any) -> Any:
+        """Lets a class's data stand for a built-in container, unless the rebuild is exact."""
+        return value.value if type(value) is Labelled and not self.is_exact else value
 
 
 class Rule:
@@ -44,22 +47,27 @@ class Rule:
     # Values of these types fit as they are, which spares a call for each.
     passes: frozenset[type] = JSON_SCALARS
 
-    def apply(self, value: Any, run: Run) -> Any:
-        return unlabel(value) if run.labels else value
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        return unlabel(value) if rebuild.has_labels else value
 
-    def apply_at(self, step: str, value: Any, run: Run) -> Any:
+    def native_type(self) -> Any:
+        """A type for msgspec to decode by, if there is one: JSON that fits it passes as it is."""
+        return Any if self is ANY else _union(self.passes & JSON_SCALARS)
+
+    def apply_at(self, step: str, value: Any, rebuild: Rebuild) -> Any:
         try:
-            return self.apply(value, run)
+            return self.apply(value, rebuild)
         except Mismatch as mismatch:
             raise mismatch.under(step) from None
 
-    def passes_all(self, values: Iterable[Any], run: Run) -> bool:
-        return (self is ANY and not run.labels) or self.passes.issuperset(map(type, values))
+    def passes_all(self, values: Iterable[Any], rebuild: Rebuild) -> bool:
+        """Whether they surely fit as they are. It looks at a whole level of a value at a time."""
+        return (self is ANY and not rebuild.has_labels) or self.passes.issuperset(map(type, values))
 
-    def unwrap(self, value: Any, run: Run) -> Any:
-        """The data under a label. An exact run insists that the label is this rule's name."""
+    def unwrap(self, value: Any, rebuild: Rebuild) -> Any:
+        """The data under a label. An exact rebuild insists that the label is this rule's name."""
         labelled = type(value) is Labelled
-        if run.exact and not (labelled and value.name in (self.name, None)):
+        if rebuild.is_exact and not (labelled and value.name in (self.name, None)):
             raise unexpected(value, self.name)
         return value.value if labelled else value
 
@@ -67,7 +75,11 @@ class Rule:
 ANY = Rule()
 
 
-class Deferred(Rule):
+def _union(kinds: Collection[Any]) -> Any:
+    return reduce(or_, kinds) if kinds else None
+
+
+class DeferredRule(Rule):
     """A rule made on first use, so that a type can refer to itself."""
 
     passes = frozenset()
@@ -80,11 +92,11 @@ class Deferred(Rule):
     def _rule(self) -> Rule:
         return self._make()
 
-    def apply(self, value: Any, run: Run) -> Any:
-        return self._rule.apply(value, run)
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        return self._rule.apply(value, rebuild)
 
 
-class Instance(Rule):
+class InstanceRule(Rule):
     """A class with no parts to rebuild. A built-in one is also read from its plain JSON form."""
 
     def __init__(self, kind: type) -> None:
@@ -93,12 +105,12 @@ class Instance(Rule):
         fitting = {known for known in (*SCALARS, bool, NoneType) if issubclass(known, kind)}
         self.passes = frozenset(fitting | _PROMOTED.get(kind, set()))
 
-    def apply(self, value: Any, run: Run) -> Any:
-        if type(value) is Labelled and not run.exact:
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        if type(value) is Labelled and not rebuild.is_exact:
             value = unlabel(value)
         if type(value) in self.passes or isinstance(value, self._kind):
             return value
-        if not run.exact and type(value) in (str, int, float):
+        if not rebuild.is_exact and type(value) in (str, int, float):
             try:
                 return self._convert(value)
             except (ArithmeticError, NotImplementedError, TypeError, ValueError):
@@ -118,7 +130,7 @@ class Instance(Rule):
         return msgspec.convert(value, kind)
 
 
-class Choice(Rule):
+class LiteralRule(Rule):
     """A `Literal`."""
 
     passes = frozenset()
@@ -127,20 +139,20 @@ class Choice(Rule):
         self._options = options
         self.name = "one of " + ", ".join(map(repr, options))
 
-    def apply(self, value: Any, run: Run) -> Any:
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
         for option in self._options:
             if type(option) is type(value) and option == value:
                 return option
         label, bare = value.name if type(value) is Labelled else None, unlabel(value)
         for option in self._options:
-            if label == type(option).__name__ or not run.exact:
+            if label == type(option).__name__ or not rebuild.is_exact:
                 stored = option.value if isinstance(option, Enum) else option
                 if type(stored) is type(bare) and stored == bare:
                     return option
         raise Mismatch(f"should be {self.name}")
 
 
-class Either(Rule):
+class UnionRule(Rule):
     """A union. A member that fits exactly wins over one that needs a conversion."""
 
     def __init__(self, members: Sequence[Rule]) -> None:
@@ -148,132 +160,42 @@ class Either(Rule):
         self.name = " or ".join(member.name for member in members)
         self.passes = frozenset().union(*(member.passes for member in members))
 
-    def apply(self, value: Any, run: Run) -> Any:
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
         if type(value) in self.passes:
             return value
         if type(value) in JSON_SCALARS:
-            outcome = self._choose(value, run)
+            outcome = self._choose(value, rebuild)
         else:
             # Members that look alike would otherwise retry a nested value exponentially often.
-            key = id(self), id(value), run.exact
-            if key not in run.choices:
-                run.choices[key] = value, self._choose(value, run)
-            outcome = run.choices[key][1]
+            key = id(self), id(value), rebuild.is_exact
+            if key not in rebuild.choices:
+                rebuild.choices[key] = value, self._choose(value, rebuild)
+            outcome = rebuild.choices[key][1]
         if isinstance(outcome, Mismatch):
             raise Mismatch(outcome.reason, outcome.path)
         return outcome
 
-    def _choose(self, value: Any, run: Run) -> Any:
+    def native_type(self) -> Any:
+        natives = [member.native_type() for member in self._members]
+        if Any in natives:
+            return Any
+        # msgspec cannot choose between two kinds of list or of dict.
+        containers = [native for native in natives if isinstance(native, GenericAlias)]
+        return _union([*(self.passes & JSON_SCALARS), *containers[:1]])
+
+    def _choose(self, value: Any, rebuild: Rebuild) -> Any:
+        """The value as the first member that fits rebuilds it, or else the deepest mismatch."""
         closest = unexpected(value, self.name)
-        was_exact = run.exact
+        was_exact = rebuild.is_exact
         try:
-            for run.exact in (True,) if was_exact else (True, False):
+            for is_exact in (True,) if was_exact else (True, False):
+                rebuild.is_exact = is_exact
                 for member in self._members:
                     try:
-                        return member.apply(value, run)
+                        return member.apply(value, rebuild)
                     except Mismatch as mismatch:
                         if mismatch.path and len(mismatch.path) >= len(closest.path):
                             closest = mismatch
         finally:
-            run.exact = was_exact
+            rebuild.is_exact = was_exact
         return closest
-
-
-def apply_each(rules: Iterable[Rule], values: Iterable[Any], run: Run) -> list[Any]:
-    rebuilt: list[Any] = []
-    try:
-        for rule, value in zip(rules, values, strict=False):
-            rebuilt.append(rule.apply(value, run))
-    except Mismatch as mismatch:
-        raise mismatch.under(f"[{len(rebuilt)}]") from None
-    return rebuilt
-
-
-class Items(Rule):
-    """A list, a set, a tuple of any length, or an abstract collection such as `Sequence`."""
-
-    passes = frozenset()
-
-    def __init__(self, kind: type, item: Rule) -> None:
-        self.name = kind.__name__
-        self._kind: Any = kind
-        self._item = item
-        self._concrete = next(known for known in _COLLECTIONS if issubclass(known, kind))
-
-    def apply(self, value: Any, run: Run) -> Any:
-        if type(value) is Labelled and not run.exact:
-            value = value.value
-        kind = type(value)
-        if isinstance(value, self._kind):
-            if self._item.passes_all(value, run):
-                return value
-            if kind not in _COLLECTIONS:  # A str is a Sequence, and a dict an Iterable.
-                apply_each(repeat(self._item), value, run)
-                return ANY.apply(value, run)
-        elif kind is list and not run.exact:
-            kind = self._concrete
-        else:
-            raise unexpected(value, self.name)
-        items = apply_each(repeat(self._item), value, run)
-        try:
-            return kind(items)
-        except TypeError:
-            raise Mismatch(f"should be a {self.name} of hashable items") from None
-
-
-class Row(Rule):
-    """A tuple of fixed length."""
-
-    name = "tuple"
-    passes = frozenset()
-
-    def __init__(self, items: Sequence[Rule]) -> None:
-        self._items = items
-
-    def apply(self, value: Any, run: Run) -> Any:
-        if type(value) is Labelled and not run.exact:
-            value = value.value
-        if type(value) is not tuple and (run.exact or type(value) is not list):
-            raise unexpected(value, self.name)
-        if len(value) != len(self._items):
-            raise Mismatch(f"should have {len(self._items)} items, not {len(value)}")
-        return tuple(apply_each(self._items, value, run))
-
-
-class Pairs(Rule):
-    """A dict or a `Mapping`. Its keys may be secret, so errors do not show them."""
-
-    name = "dict"
-    passes = frozenset()
-
-    def __init__(self, key: Rule, item: Rule) -> None:
-        self._key = key
-        self._item = item
-
-    def apply(self, value: Any, run: Run) -> Any:
-        if type(value) is Labelled and not run.exact:
-            value = value.value
-        if type(value) is not dict:
-            raise unexpected(value, self.name)
-        if self._key.passes_all(value, run) and self._item.passes_all(value.values(), run):
-            return value
-        keys = [self._rebuild_key(key, run) for key in value]
-        items = [self._item.apply_at("[...]", item, run) for item in value.values()]
-        try:
-            rebuilt = dict(zip(keys, items, strict=True))
-        except TypeError:
-            raise Mismatch("should have hashable keys") from None
-        if len(rebuilt) != len(value):
-            raise Mismatch(f"has keys that stand for the same {self._key.name}")
-        return rebuilt
-
-    def _rebuild_key(self, key: Any, run: Run) -> Any:
-        try:
-            return self._key.apply(key, run)
-        except Mismatch:
-            if type(key) is str and not run.exact:
-                try:  # Plain JSON writes the key 1 as "1".
-                    return self._key.apply(decode(key), run)
-                except (Mismatch, ValueError, msgspec.DecodeError):
-                    pass
-        raise unexpected(key, self._key.name).under("[key]")

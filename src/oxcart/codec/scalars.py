@@ -1,17 +1,21 @@
 """How each built-in scalar that JSON cannot hold is written under its tag, and read back."""
 
-from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
+
+from msgspec import convert
 
 from oxcart.codec.refusal import Refusal
 
 
 class Scalar(NamedTuple):
+    """`write` gives something that msgspec encodes, and `read` takes that as decoded."""
+
     tag: str
     write: Callable[[Any], Any]
     read: Callable[[Any], Any]
@@ -24,34 +28,35 @@ def is_utf8(text: str) -> bool:
         return False
 
 
-def _write_bytes(data: bytes) -> str:
-    return b2a_base64(data, newline=False).decode()
+def surely_comes_back(scalar: object) -> bool:
+    """A zone's key may name other rules or none, and a Windows path may be read in two ways."""
+    if isinstance(scalar, (datetime, time)):
+        return scalar.tzinfo is None or scalar.tzinfo is UTC
+    return type(scalar) is not PureWindowsPath
 
 
-def _read_bytes(text: str) -> bytes:
-    return a2b_base64(text, strict_mode=True)
-
-
-def _write_text(value: object) -> str | list[str]:
+def _write_text(value: object) -> str | list[bytes]:
     """File names that are not UTF-8 reach Python as lone surrogates, which JSON cannot hold."""
     text = str(value)
-    return text if is_utf8(text) else [_write_bytes(text.encode(errors="surrogatepass"))]
+    return text if is_utf8(text) else [text.encode(errors="surrogatepass")]
 
 
 def _read_text(stored: str | list[str]) -> str:
     if isinstance(stored, str):
         return stored
-    return _read_bytes(stored[0]).decode(errors="surrogatepass")
+    return convert(stored[0], bytes).decode(errors="surrogatepass")
 
 
 def zone_of(moment: datetime | time) -> dict[str, str]:
     """What ISO 8601 leaves out of a time zone: its IANA key, or the name of a fixed offset."""
     zone = moment.tzinfo
+    if zone is None or zone is UTC:
+        return {}
     if isinstance(zone, timezone):
         name = zone.tzname(None)
         return {} if name == timezone(zone.utcoffset(None)).tzname(None) else {"name": name}
     # Pydantic parses offsets into a class of its own, which compares equal to `timezone`.
-    if zone is None or type(zone).__module__.startswith("pydantic_core"):
+    if type(zone).__module__.startswith("pydantic_core"):
         return {}
     from zoneinfo import ZoneInfo
 
@@ -81,6 +86,10 @@ def _read_moment(kind: Any, stored: Any) -> Any:
     return moment
 
 
+def _known_to_msgspec(tag: str, kind: type) -> Scalar:
+    return Scalar(tag, lambda value: value, lambda stored: convert(stored, kind))
+
+
 def _path(tag: str, kind: type) -> Scalar:
     return Scalar(tag, _write_text, lambda stored: kind(_read_text(stored)))
 
@@ -90,10 +99,10 @@ SCALARS: dict[type, Scalar] = {
     int: Scalar("$int", hex, lambda text: int(text, 16)),
     float: Scalar("$float", repr, float),
     str: Scalar("$str", _write_text, _read_text),
-    bytes: Scalar("$bytes", _write_bytes, _read_bytes),
-    bytearray: Scalar("$bytearray", _write_bytes, lambda text: bytearray(_read_bytes(text))),
-    datetime: Scalar("$datetime", _write_moment, lambda stored: _read_moment(datetime, stored)),
-    time: Scalar("$time", _write_moment, lambda stored: _read_moment(time, stored)),
+    bytes: _known_to_msgspec("$bytes", bytes),
+    bytearray: _known_to_msgspec("$bytearray", bytearray),
+    datetime: Scalar("$datetime", _write_moment, partial(_read_moment, datetime)),
+    time: Scalar("$time", _write_moment, partial(_read_moment, time)),
     date: Scalar("$date", date.isoformat, date.fromisoformat),
     timedelta: Scalar(
         "$timedelta",
@@ -101,7 +110,7 @@ SCALARS: dict[type, Scalar] = {
         lambda parts: timedelta(*parts),
     ),
     Decimal: Scalar("$decimal", str, Decimal),
-    UUID: Scalar("$uuid", str, UUID),
+    UUID: _known_to_msgspec("$uuid", UUID),
     type(Path()): _path("$path", Path),
     PurePosixPath: _path("$posixpath", PurePosixPath),
     PureWindowsPath: _path("$windowspath", PureWindowsPath),

@@ -12,16 +12,16 @@ from typing import Any
 
 import msgspec
 
-from oxcart.codec import objects
-from oxcart.codec.budget import Budget
-from oxcart.codec.refusal import MAX_DEPTH, Refusal, too_deep
-from oxcart.codec.scalars import SCALARS, is_utf8
-from oxcart.codec.screen import check_depth
+from oxcart.codec import classes
+from oxcart.codec.bounds import MAX_DEPTH, Budget, too_deep
+from oxcart.codec.native import check_depth
+from oxcart.codec.refusal import Refusal
+from oxcart.codec.scalars import SCALARS, is_utf8, surely_comes_back
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 
-DOLLAR = ord("$")
+_DOLLAR = ord("$")
 # Starts a result that disagrees with its annotation, and so must not be rebuilt by it.
 UNTYPED = b'{"$untyped":'
 # Longer integers may be tagged, in hexadecimal: Python refuses to print the longest in decimal.
@@ -42,7 +42,12 @@ class Labelled(msgspec.Struct, frozen=True, eq=False):
 
 def has_tags(data: bytes) -> bool:
     # Searching for one byte is many times faster, and nearly always settles it.
-    return DOLLAR in data and b'"$' in data
+    return _DOLLAR in data and b'"$' in data
+
+
+def may_start_a_tag(data: bytes) -> bool:
+    """For JSON that `encode` wrote, which has no spaces. It passes over text such as "$5"."""
+    return _DOLLAR in data and b'{"$' in data
 
 
 def as_object(fields: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +62,8 @@ class Packer(Budget):
 
     def __init__(self, limit: int, *, labels: bool = False) -> None:
         super().__init__(limit)
-        self.met_objects = False
+        self.met_classes = False
+        self.met_doubtful_scalars = False
         self._labels = labels
 
     def pack(self, value: Any, depth: int = 0) -> Any:
@@ -72,9 +78,10 @@ class Packer(Budget):
         ):
             return value
         if scalar := SCALARS.get(kind):
-            written = scalar.write(value)
-            self.spend(len(scalar.tag) + len(encode(written)))
-            return {scalar.tag: written}
+            self.met_doubtful_scalars |= not surely_comes_back(value)
+            tagged = encode({scalar.tag: scalar.write(value)})
+            self.spend(len(tagged))
+            return msgspec.Raw(tagged)
         if depth >= MAX_DEPTH:
             raise too_deep()
         if packed := self.recall(value, depth):
@@ -87,7 +94,7 @@ class Packer(Budget):
         elif tag := _COLLECTION_TAGS.get(kind):
             packed = {tag: self._items(value, depth + 1)}
         else:
-            packed = self._object(value, depth)
+            packed = self._instance(value, depth)
         return self.remember(value, depth, packed, room)
 
     def _items(self, items: Any, depth: int) -> list[Any]:
@@ -100,17 +107,18 @@ class Packer(Budget):
             return as_object(dict(zip(keys, values, strict=True)))
         return {"$dict": list(zip(keys, values, strict=True))}
 
-    def _object(self, value: Any, depth: int) -> Any:
-        self.met_objects = True
-        kind, contents = type(value), objects.contents(value)
-        if objects.is_secret(kind):
+    def _instance(self, value: Any, depth: int) -> Any:
+        self.met_classes = True
+        kind, contents = type(value), classes.contents(value)
+        if classes.is_secret(kind):
             return {"$secret": self.pack(contents, depth)}
-        if self._labels:
+        # A bare null is taken for None before any rule is asked.
+        if self._labels or contents is None:
             label = {"type": kind.__name__, "value": self.pack(contents, depth)}
-            unset = objects.unset_fields(value)
+            unset = classes.unset_fields(value)
             return {"$object": label | {"unset": unset} if unset else label}
-        if not objects.is_root_model(kind):
-            for name in objects.defaulted_fields(value):
+        if not classes.is_root_model(kind):
+            for name in classes.defaulted_fields(value):
                 del contents[name]
         return self.pack(contents, depth)
 
@@ -119,18 +127,25 @@ def parse(data: bytes, max_depth: int = MAX_DEPTH) -> tuple[Any, bool]:
     """The built-in value that `data` holds, and whether there is a `Labelled` in it."""
     try:
         tree = decode(data)
-        if has_tags(data):
-            unpacker = _Unpacker()
-            return unpacker.unpack(tree, max_depth), unpacker.met_labels
     except RecursionError:
         raise too_deep() from None
-    except (msgspec.DecodeError, UnicodeError):
+    except ValueError:
         raise Refusal("is not valid UTF-8 JSON") from None
-    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError):
-        raise Refusal("holds a malformed tagged value, or a time zone unknown here") from None
+    if has_tags(data):
+        return _unpacked(tree, max_depth)
     if len(data) > 2 * max_depth:
         check_depth(tree, max_depth)
     return tree, False
+
+
+def _unpacked(tree: Any, max_depth: int) -> tuple[Any, bool]:
+    unpacker = _Unpacker()
+    try:
+        return unpacker.unpack(tree, max_depth), unpacker.met_labels
+    except RecursionError:
+        raise too_deep() from None
+    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError):
+        raise Refusal("holds a malformed tagged value, or a time zone unknown here") from None
 
 
 class _Unpacker:
@@ -171,7 +186,7 @@ def unlabel(value: Any, *, mask: bool = False) -> Any:
     """The value with built-in types only. `mask` hides secrets."""
     kind = type(value)
     if kind is Labelled:
-        return objects.MASK if mask and value.name is None else unlabel(value.value, mask=mask)
+        return classes.MASK if mask and value.name is None else unlabel(value.value, mask=mask)
     if kind is dict:
         return {_hashable(key, mask): unlabel(item, mask=mask) for key, item in value.items()}
     if kind is list or kind is tuple:

@@ -1,32 +1,51 @@
-"""Finds out, a whole level at a time, whether JSON can hold a value just as it is."""
+"""Finds out whether a value is native to JSON, which then holds it just as it is."""
 
-from collections.abc import Iterable
 from gc import get_referents
 from itertools import chain
 from math import hypot
 from types import NoneType
 from typing import Any
 
-from oxcart.codec.refusal import MAX_DEPTH, too_big, too_deep
+from oxcart.codec.bounds import MAX_DEPTH, too_big, too_deep
 
 JSON_SCALARS = frozenset({NoneType, bool, int, float, str})
 _JSON_TYPES = JSON_SCALARS | {list, dict}
 
-# Keeps the digits of each number, and so the output, in proportion to the count of items.
-_LARGEST_NUMBER = 1e40
+# NaN and the infinities fail a comparison with it. It also keeps the digits of each number, and so
+# the output, in proportion to the count of items.
+LARGEST_NUMBER = 1e40
 # From this depth on, repeated containers are looked for: a cycle may double at each level.
 _SUSPICIOUS_DEPTH = 6
-_HANDFUL = 32
+_HANDFUL = 64
 
 
-def is_plain(value: Any, limit: int) -> bool:
-    """True only for data of JSON's own types. False is always safe: it means a closer look.
+def is_native(value: Any, limit: int) -> bool:
+    """True only for data of JSON's own types. False is always safe: it means a closer look."""
+    # For a handful of items, one loop beats the passes that each level takes. The list grows as
+    # containers are met.
+    items, room = [value], limit
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            room -= len(item)
+        elif kind is int or kind is float:
+            if not -LARGEST_NUMBER < item < LARGEST_NUMBER:
+                return False
+        elif kind is dict or kind is list:
+            if len(items) + len(item) > _HANDFUL:
+                return _is_native_by_level(value, limit)
+            for key in item if kind is dict else ():
+                if type(key) is not str:
+                    return False
+            items += item.values() if kind is dict else item
+        elif item is not None and kind is not bool:
+            return False
+    return room >= 0
 
-    Every item and character takes at least a byte, so the walk stops at `limit` however often
-    the value refers to the same parts.
-    """
-    if _is_small_and_flat(value, limit):
-        return True
+
+def _is_native_by_level(value: Any, limit: int) -> bool:
+    """Every item and character takes at least a byte, so the walk stops at `limit` however often
+    the value refers to the same parts."""
     level, room = [value], limit
     for depth in range(MAX_DEPTH + 1):
         kinds = _types_in(level)
@@ -59,28 +78,6 @@ def check_depth(decoded: Any, allowed: int) -> None:
         if not level:
             return
     raise too_deep()
-
-
-def _is_small_and_flat(value: Any, limit: int) -> bool:
-    """For a scalar or a handful of them, one loop beats the passes that a level takes."""
-    items: Iterable[Any] = (value,)
-    if type(value) is list and len(value) <= _HANDFUL:
-        items = value
-    elif type(value) is dict and len(value) <= _HANDFUL:
-        for key in value:
-            if type(key) is not str:
-                return False
-        items = value.values()
-    for item in items:
-        kind = type(item)
-        if kind is str:
-            limit -= len(item)
-        elif kind is int or kind is float:
-            if not -_LARGEST_NUMBER < item < _LARGEST_NUMBER:
-                return False
-        elif item is not None and kind is not bool:
-            return False
-    return limit >= 0
 
 
 def _sort_by_type(level: list[Any], kinds: set[type]) -> tuple[list[Any], ...]:
@@ -117,7 +114,7 @@ def _types_in(items: list[Any]) -> set[type]:
 def _are_ordinary(numbers: list[Any]) -> bool:
     """One pass in C that any NaN, infinity or huge number fails."""
     try:
-        return hypot(*numbers) < _LARGEST_NUMBER
+        return hypot(*numbers) < LARGEST_NUMBER
     except OverflowError:
         return False
 

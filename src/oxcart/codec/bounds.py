@@ -1,8 +1,28 @@
-"""Bounds a walk over a value by the size of what it will produce."""
+"""How big and how deep a value may be."""
 
 from typing import Any
 
-from oxcart.codec.refusal import too_big
+from oxcart.codec.refusal import Refusal
+
+MAX_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 100
+
+
+def too_big(limit: int) -> Refusal:
+    return Refusal(
+        f"goes over the limit of {limit:,} bytes. Keep large data elsewhere and pass a reference "
+        "to it, or raise App(max_payload=...)"
+    )
+
+
+def too_deep() -> Refusal:
+    return Refusal(f"contains itself or is nested more than {MAX_DEPTH} levels deep. Flatten it")
+
+
+def within(limit: int, data: bytes) -> bytes:
+    if len(data) > limit:
+        raise too_big(limit)
+    return data
 
 
 class Budget:

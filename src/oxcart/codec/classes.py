@@ -2,6 +2,7 @@
 
 import sys
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from msgspec import UNSET, Struct
@@ -10,10 +11,12 @@ from oxcart.codec.refusal import Refusal
 from oxcart.codec.scalars import SCALARS
 
 MASK = "**********"
+"""A secret, as pydantic prints one."""
 
 _BUILT_IN = (*SCALARS, list, tuple, dict, set, frozenset)
 
 
+@lru_cache(maxsize=4096)
 def _extends(kind: type, module: str, *names: str) -> bool:
     """Looks only among loaded modules: if pydantic is not one, no class can come from it."""
     loaded = sys.modules.get(module)
@@ -49,7 +52,7 @@ def is_named_tuple(kind: type) -> bool:
 
 def contents(value: Any) -> Any:
     """The built-in value that stands for an instance of a user's class, one level deep."""
-    kind = type(value)
+    kind: type = type(value)
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Struct):
@@ -57,9 +60,7 @@ def contents(value: Any) -> Any:
     if is_model(kind):
         return value.root if is_root_model(kind) else _model_fields(value)
     if is_dataclass(kind):
-        from dataclasses import fields
-
-        return {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}
+        return {name: getattr(value, name) for name in _field_names(kind) if hasattr(value, name)}
     if is_named_tuple(kind):
         return tuple(value)
     if is_secret(kind):
@@ -71,10 +72,10 @@ def contents(value: Any) -> Any:
 
 def unset_fields(value: Any) -> list[str]:
     """The fields of a pydantic model that were left to their defaults."""
-    kind = type(value)
+    kind: type = type(value)
     if not is_model(kind):
         return []
-    return [name for name in kind.model_fields if name not in value.model_fields_set]
+    return [name for name in _field_names(kind) if name not in value.model_fields_set]
 
 
 def defaulted_fields(value: Any) -> list[str]:
@@ -86,9 +87,18 @@ def defaulted_fields(value: Any) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=1024)
+def _field_names(kind: Any) -> tuple[str, ...]:
+    """Those of a model or a dataclass, which are slow to ask for."""
+    from dataclasses import fields
+
+    return tuple(kind.model_fields if is_model(kind) else (field.name for field in fields(kind)))
+
+
 def _model_fields(model: Any) -> dict[str, Any]:
+    kind: type = type(model)
     state = vars(model)
-    declared = {name: state[name] for name in type(model).model_fields if name in state}
+    declared = {name: state[name] for name in _field_names(kind) if name in state}
     return {**declared, **(model.model_extra or {})}
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from oxcart.codec import objects
+from oxcart.codec import classes
 from oxcart.codec.refusal import Mismatch, quoted, suggestion, unexpected
-from oxcart.codec.rules import ANY, Rule, Run
+from oxcart.codec.rules import ANY, Rebuild, Rule
 from oxcart.codec.wire import Labelled, unlabel
 
 FieldRules = Callable[[], dict[str, Rule]]
@@ -47,12 +47,12 @@ class ClassRule(Rule):
             if name not in data:
                 raise Mismatch(f"lacks the field {name!r} of {self.name}")
 
-    def rebuild_fields(self, data: dict[str, Any], run: Run) -> dict[str, Any]:
+    def rebuild_fields(self, data: dict[str, Any], rebuild: Rebuild) -> dict[str, Any]:
         rebuilt = {}
         for name, item in data.items():
             rule = self.fields.get(name, ANY)
             fits = type(item) in rule.passes
-            rebuilt[name] = item if fits else rule.apply_at(f".{name}", item, run)
+            rebuilt[name] = item if fits else rule.apply_at(f".{name}", item, rebuild)
         return rebuilt
 
 
@@ -63,11 +63,11 @@ def _summary(error: Exception) -> str:
     return f"it raised {type(error).__name__}"
 
 
-class Wrapper(ClassRule):
+class SingleValueRule(ClassRule):
     """A class that is made from one value: an enum, an address or a URL."""
 
-    def apply(self, value: Any, run: Run) -> Any:
-        data = unlabel(self.unwrap(value, run))
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        data = unlabel(self.unwrap(value, rebuild))
         # Plain JSON has lost the tuple that an enum's value may be.
         return self.build(self.kind, tuple(data) if self._wants_tuple(data) else data)
 
@@ -76,7 +76,7 @@ class Wrapper(ClassRule):
         return type(data) is list and any(type(member.value) is tuple for member in members)
 
 
-class PydanticType(ClassRule):
+class PydanticTypeRule(ClassRule):
     """A type that only pydantic can build, such as `SecretStr` or `AwareDatetime`."""
 
     @cached_property
@@ -85,11 +85,11 @@ class PydanticType(ClassRule):
 
         return TypeAdapter(self.kind)
 
-    def apply(self, value: Any, run: Run) -> Any:
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
         data = unlabel(value)
         rebuilt = self.build(lambda: self._adapter.validate_python(data))
         unchanged = type(rebuilt) is type(value) and rebuilt == value
-        if run.exact and not unchanged and type(value) is not Labelled:
+        if rebuild.is_exact and not unchanged and type(value) is not Labelled:
             raise unexpected(value, self.name)
         return rebuilt
 
@@ -103,22 +103,21 @@ class TypedDictRule(ClassRule):
     def _required(self) -> Any:
         return self._find_required()
 
-    def apply(self, value: Any, run: Run) -> Any:
-        if type(value) is Labelled and not run.exact:
-            value = value.value
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        value = rebuild.without_label(value)
         self.check_names(value, self._required, closed=False)
-        return self.rebuild_fields(value, run)
+        return self.rebuild_fields(value, rebuild)
 
 
 class NamedTupleRule(ClassRule):
-    def apply(self, value: Any, run: Run) -> Any:
-        data, names = self.unwrap(value, run), self.kind._fields
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        data, names = self.unwrap(value, rebuild), self.kind._fields
         if type(data) in (tuple, list):
             if len(data) > len(names):
                 raise Mismatch(f"has more items than {self.name} has fields")
             data = dict(zip(names, data, strict=False))
         self.check_names(data, (name for name in names if name not in self.kind._field_defaults))
-        return self.build(self.kind, **self.rebuild_fields(data, run))
+        return self.build(self.kind, **self.rebuild_fields(data, rebuild))
 
 
 class DataclassRule(ClassRule):
@@ -129,10 +128,10 @@ class DataclassRule(ClassRule):
         bare = (f for f in fields(self.kind) if f.default is f.default_factory is MISSING)
         return [field.name for field in bare if field.init]
 
-    def apply(self, value: Any, run: Run) -> Any:
-        data, declared = self.unwrap(value, run), self.kind.__dataclass_fields__
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        data, declared = self.unwrap(value, rebuild), self.kind.__dataclass_fields__
         self.check_names(data, self._required)
-        fields = self.rebuild_fields(data, run)
+        fields = self.rebuild_fields(data, rebuild)
         instance = self.build(self.kind, **{n: v for n, v in fields.items() if declared[n].init})
         for name, item in fields.items():
             # Labelled fields have been through `__post_init__` once already.
@@ -147,14 +146,14 @@ class StructRule(ClassRule):
         kind = self.kind
         return dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
 
-    def apply(self, value: Any, run: Run) -> Any:
-        data, config = self.unwrap(value, run), self.kind.__struct_config__
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        data, config = self.unwrap(value, rebuild), self.kind.__struct_config__
         if type(data) is dict:
             data = {self._attributes.get(key, key): item for key, item in data.items()}
             if config.tag is not None and data.pop(config.tag_field, config.tag) != config.tag:
                 raise Mismatch(f"should have the tag of {self.name}")
         self.check_names(data, self._required)
-        return self.build(self.kind, **self.rebuild_fields(data, run))
+        return self.build(self.kind, **self.rebuild_fields(data, rebuild))
 
     @cached_property
     def _required(self) -> list[str]:
@@ -168,22 +167,22 @@ class StructRule(ClassRule):
 class ModelRule(ClassRule):
     """Plain data is validated. Labelled data has been, and validators need not be repeatable."""
 
-    def apply(self, value: Any, run: Run) -> Any:
-        data = self.unwrap(value, run)
+    def apply(self, value: Any, rebuild: Rebuild) -> Any:
+        data = self.unwrap(value, rebuild)
         if type(value) is Labelled and value.name == self.name:
             try:
-                return self._restore(data, value.unset, run)
+                return self._restore(data, value.unset, rebuild)
             except Mismatch:
-                if run.exact:
+                if rebuild.is_exact:
                     raise
-        data = ANY.apply(data, run)
+        data = ANY.apply(data, rebuild)
         return self.build(self.kind.model_validate, data, strict=False, by_name=True)
 
-    def _restore(self, data: Any, unset: tuple[str, ...], run: Run) -> Any:
-        if objects.is_root_model(self.kind):
+    def _restore(self, data: Any, unset: tuple[str, ...], rebuild: Rebuild) -> Any:
+        if classes.is_root_model(self.kind):
             data = {"root": data}
         declared = self.kind.model_fields
         required = (name for name, field in declared.items() if field.is_required())
         self.check_names(data, required, closed=self.kind.model_config.get("extra") != "allow")
-        fields = self.rebuild_fields(data, run)
+        fields = self.rebuild_fields(data, rebuild)
         return self.build(self.kind.model_construct, _fields_set={*fields} - {*unset}, **fields)
