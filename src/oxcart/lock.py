@@ -34,7 +34,7 @@ RENEW_EVERY = 1.0
 POLL = 0.25
 """A release wakes waiters. Only a holder's death has to be looked for."""
 SWEEP_EVERY = 60.0
-SWEEP_PAGE = 1000
+SWEEP_PAGE = 20
 
 _decode = msgspec.json.Decoder(Turns).decode
 _swept_at: weakref.WeakKeyDictionary[Engine, float] = weakref.WeakKeyDictionary()
@@ -203,9 +203,7 @@ class _Acquisition:
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.leave))
 
     def _asking(self, state: Turns, now: float) -> Turns:
-        if state.holder and posix.holders_are_dead(state.life_lock):
-            state = turns.leave(state, state.holder, now)
-        return turns.ask(state, self._id, self._life_lock.path, now)
+        return turns.ask(_without_dead_holder(state, now), self._id, self._life_lock.path, now)
 
     def _start_holding(self, store: Store, began: float) -> bool:
         # A key's versions rise even across its deletion, so any seen while holding is a fence.
@@ -262,13 +260,23 @@ def _sweep_now_and_then(engine: Engine) -> None:
         return
     _swept_at[engine] = monotonic()
     store = engine.store
-    long_ago = store.now() - SWEEP_EVERY
-    left = [r for r in store.records(LOCKS) if _decode(r.value).until < long_ago][:SWEEP_PAGE]
-    if versions := {record.key: record.version for record in left}:
+    now = store.now()
+    old = [r for r in store.records(LOCKS) if _decode(r.value).until < now - SWEEP_EVERY]
+    for record in old[:SWEEP_PAGE]:
         with contextlib.suppress(Conflict):
-            store.apply(Change(expect=versions, records=dict.fromkeys(versions)))
-            for record in left:
-                _remove_life_lock(_decode(record.value))
+            _try_update(store, record.key, _swept)
+
+
+def _swept(state: Turns, now: float) -> Turns:
+    if state.until >= now - SWEEP_EVERY:
+        return state
+    state = turns.expire(_without_dead_holder(state, now), now)
+    return state if state.holder else Turns()
+
+
+def _without_dead_holder(state: Turns, now: float) -> Turns:
+    is_dead = state.holder and posix.holders_are_dead(state.life_lock)
+    return turns.leave(state, state.holder, now) if is_dead else state
 
 
 def _remove_life_lock(state: Turns) -> None:

@@ -134,7 +134,8 @@ def test_a_killed_holder_frees_it_without_waiting_for_its_lease(project, shared_
     assert not life_lock.exists()
 
 
-def test_a_stopped_holder_loses_it_and_is_told(project, shared_url):
+def test_a_stopped_holder_loses_it_and_is_told(project, shared_url, monkeypatch):
+    monkeypatch.setattr(turns, "LAST_CHANCE", 0.1)
     app, holder, token = start_holder(project, shared_url, lease=1.2)
     holder.freeze(shared_url)
     with app.lock("stock", 30) as lock:
@@ -188,6 +189,27 @@ def test_renewal_keeps_others_out_for_longer_than_a_lease(app, monkeypatch):
             eventually(lambda now=now: state_of(app).until == now + turns.LEASE)
             with pytest.raises(TimeoutError):
                 app.lock("stock", 0).__enter__()
+
+
+@pytest.mark.parametrize("sweep_every", [0, 10**9])
+def test_a_jump_of_the_clock_takes_nothing_from_a_live_holder(app, monkeypatch, sweep_every):
+    monkeypatch.setattr(locking, "RENEW_EVERY", 3600)
+    monkeypatch.setattr(locking, "SWEEP_EVERY", sweep_every)
+    now = app.engine.store.now()
+    monkeypatch.setattr(app.engine.store, "now", lambda: now)
+    with app.lock("stock"):
+        now += 3600
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                app.lock("stock", 0).__enter__()
+
+
+def test_only_a_holder_that_misses_its_last_chance_is_replaced():
+    held = turns.ask(turns.Turns(), "holder", "", now=0)
+    overdue, later = turns.ask(held, "waiter", "", now=100), 100 + turns.LAST_CHANCE
+    assert turns.ask(turns.renew(overdue, "holder", 101), "waiter", "", 9000).holder == "holder"
+    assert turns.ask(overdue, "waiter", "", later).holder == "waiter"
+    assert turns.ask(turns.leave(overdue, "waiter", 100), "another", "", later).holder == "another"
 
 
 def test_each_namespace_has_locks_of_its_own(shared_url):

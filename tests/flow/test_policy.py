@@ -109,7 +109,9 @@ def test_a_free_lock_is_kept_for_the_first_in_line_but_not_for_ever():
 def test_a_lock_is_taken_over_only_once_its_lease_has_run_out():
     state = turns.renew(lined_up("a", "b"), "a", 3)
     assert turns.ask(state, "b", "", LEASE + 2).holder == "a"
-    taken = turns.ask(state, "b", "", LEASE + 3)
+    overdue = turns.ask(state, "b", "", LEASE + 3)
+    assert overdue.holder == "a"
+    taken = turns.ask(overdue, "b", "", LEASE + 3 + turns.LAST_CHANCE)
     assert taken.holder == "b"
     assert turns.renew(taken, "a", 99) == turns.leave(taken, "a", 99) == taken
     assert turns.leave(taken, "b", 99) == Turns()

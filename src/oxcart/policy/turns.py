@@ -4,6 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 LEASE = 10.0
+LAST_CHANCE = 3.0
+"""How long a holder has to renew once it is found overdue, since the clock may only have jumped."""
 GRACE = 1.0
 """How long a free lock is kept for the first in line, who may have died."""
 
@@ -15,14 +17,15 @@ class Turns(Struct, frozen=True, omit_defaults=True):
     life_lock: str = ""
     """The path of the holder's `LifeLock`."""
     line: tuple[str, ...] = ()
+    is_overdue: bool = False
+    """The holder is on its last chance."""
 
 
 def ask(turns: Turns, who: str, life_lock: str, now: float) -> Turns:
     """Take the lock if it is `who`'s turn, and otherwise stand in line."""
     if turns.holder == who:
         return turns
-    if turns.holder and turns.until <= now:
-        turns = leave(turns, turns.holder, now)
+    turns = expire(turns, now)
     line = turns.line if who in turns.line else (*turns.line, who)
     if turns.holder or (line[0] != who and now < turns.until):
         return replace(turns, line=line)
@@ -31,7 +34,16 @@ def ask(turns: Turns, who: str, life_lock: str, now: float) -> Turns:
 
 
 def renew(turns: Turns, who: str, now: float) -> Turns:
-    return replace(turns, until=now + LEASE) if turns.holder == who else turns
+    return replace(turns, until=now + LEASE, is_overdue=False) if turns.holder == who else turns
+
+
+def expire(turns: Turns, now: float) -> Turns:
+    """Give a holder whose time is up its last chance, or remove one that has had it."""
+    if not turns.holder or now < turns.until:
+        return turns
+    if turns.is_overdue:
+        return leave(turns, turns.holder, now)
+    return replace(turns, until=now + LAST_CHANCE, is_overdue=True)
 
 
 def leave(turns: Turns, who: str, now: float) -> Turns:
