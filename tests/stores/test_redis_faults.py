@@ -10,6 +10,7 @@ import pytest
 
 from oxcart.errors import StoreUnavailable
 from oxcart.model import Change, JobFilter, JobRow, Move, State, Want
+from oxcart.stores.contract import Revoked
 from oxcart.stores.redis import RedisStore
 from tests.support import eventually
 from tests.support.proxy import FaultProxy
@@ -124,6 +125,38 @@ def test_crashes_under_load_lose_no_job_and_rerun_none(tmp_path, open_store):
     assert len(runs) == len(set(runs))
 
 
+@pytest.mark.parametrize("lost", ["claim", "end"])
+def test_a_worker_is_revoked_when_the_server_has_lost_its_exchange(tmp_path, open_store, lost):
+    with RedisServer(tmp_path) as server:
+        store = open_store(server.url)
+        store.insert(jobs("a"), 0)
+        first = claim(store, 1)
+        server.client.save()
+        if lost == "claim":
+            store.insert(jobs("b"), 0)
+        second = claim(store, 2, settle=first if lost == "end" else ())
+        server.crash()
+        server.start()
+        store.insert(jobs("takes the seq of b"), 0)
+        with pytest.raises(Revoked):
+            claim(store, 3, settle=second)
+        assert [worker.revoked for worker in store.workers()] == [True]
+        assert ids(store.held("w")) == ["a"]
+
+
+def test_a_worker_goes_on_when_only_idle_exchanges_were_lost(tmp_path, open_store):
+    with RedisServer(tmp_path) as server:
+        store = open_store(server.url)
+        store.insert(jobs("a"), 0)
+        held = claim(store, 1)
+        server.client.save()
+        assert claim(store, 2) == []
+        server.crash()
+        server.start()
+        claim(store, 3, settle=held)
+        assert census(store) == {State.COMPLETED: 1}
+
+
 def test_flushed_scripts_are_loaded_again(redis_server, redis_url, open_store):
     store = open_store(redis_url)
     store.insert(jobs("a"), 0)
@@ -183,6 +216,14 @@ def test_a_lost_reply_to_a_claim_strands_nothing(proxy, open_store):
     assert ids(store.held("w")) == ["b"]
     assert ids(claim(store, 3, settle=first)) == ["c"]
     assert census(store) == {State.COMPLETED: 1, State.RUNNING: 2}
+
+
+def test_large_arguments_are_asked_for_again_when_their_reply_is_lost(proxy, open_store):
+    store = open_store(proxy.url)
+    store.insert(jobs("a", args=bytes(5000)), 0)
+    proxy.lose_reply(b"shop/test}:args")
+    assert [job.args for job in claim(store, 1)] == [bytes(5000)]
+    assert proxy.reply_lost.is_set()
 
 
 def test_a_lost_reply_to_a_change_is_not_a_conflict(proxy, open_store):

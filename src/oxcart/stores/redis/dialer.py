@@ -17,18 +17,14 @@ class Connection(Protocol):
 
     def connect(self) -> None: ...
     def disconnect(self) -> None: ...
-    def can_read(self, timeout: float = 0) -> bool: ...
+    def can_read(self) -> bool: ...
     def send_packed_command(self, command: list[bytes], check_health: bool) -> None: ...
-    def read_response(self) -> Any: ...
-
-
-def send(connection: Connection, command: Command) -> None:
-    packed = pack_command(command)  # type: ignore[arg-type]  # Its stub allows only one item.
-    connection.send_packed_command([packed], False)
+    def read_response(self, *, disconnect_on_error: bool = True) -> Any: ...
 
 
 def ask(connection: Connection, command: Command) -> Any:
-    send(connection, command)
+    packed = pack_command(command)  # type: ignore[arg-type]  # Its stub allows only one item.
+    connection.send_packed_command([packed], False)
     return connection.read_response()
 
 
@@ -36,10 +32,11 @@ class Dialer:
     def __init__(self, settings: Settings, prefix: str) -> None:
         self._settings = settings
         self._prefix = prefix
-        self._guides = list(settings.addresses)
+        self._seeds = list(settings.addresses)
+        """The Sentinels or Cluster nodes to ask where the primary is, best first."""
 
     def dial(self) -> Connection:
-        """Connect to the namespace's primary, asking the way anew each time."""
+        """Connect to the namespace's primary, which is looked up anew each time."""
         settings = self._settings
         if settings.topology == "single":
             return self._connect(settings.addresses[0], settings.login, settings.db)
@@ -53,20 +50,20 @@ class Dialer:
         return connection
 
     def _find_primary(self) -> Address:
-        guides = self._guides
-        for guide in guides[:-1]:
+        seeds = self._seeds
+        for seed in seeds[:-1]:
             try:
-                return self._ask_the_way(guide, self._settings.timeout / len(guides))
+                return self._ask_seed(seed, self._settings.timeout / len(seeds))
             except (redis.RedisError, StoreError):
-                self._guides = [*(other for other in self._guides if other != guide), guide]
-        return self._ask_the_way(guides[-1], self._settings.timeout / len(guides))
+                self._seeds = [*(other for other in self._seeds if other != seed), seed]
+        return self._ask_seed(seeds[-1], self._settings.timeout / len(seeds))
 
-    def _ask_the_way(self, guide: Address, timeout: float) -> Address:
+    def _ask_seed(self, seed: Address, timeout: float) -> Address:
         sentinel = self._settings.topology == "sentinel"
         login = self._settings.sentinel_login if sentinel else self._settings.login
-        connection = self._connect(guide, login, timeout=timeout)
+        connection = self._connect(seed, login, timeout=timeout)
         try:
-            return self._ask_sentinel(connection) if sentinel else self._ask_node(connection, guide)
+            return self._ask_sentinel(connection) if sentinel else self._ask_node(connection, seed)
         finally:
             connection.disconnect()
 
@@ -77,14 +74,14 @@ class Dialer:
             raise StoreError(f"Sentinel knows no service named {service!r}; check the store URL")
         return primary[0].decode(), int(primary[1])
 
-    def _ask_node(self, node: Connection, guide: Address) -> Address:
+    def _ask_node(self, node: Connection, seed: Address) -> Address:
         slot = ask(node, ("CLUSTER", "KEYSLOT", self._prefix))
         for first, last, *servers in ask(node, ("CLUSTER", "SLOTS")):
             if first <= slot <= last:
                 # A node gives no host when it means the one that it was reached by.
-                found = [((host or b"").decode() or guide[0], port) for host, port, *_ in servers]
-                # The shard's servers can show the way when all those in the URL are gone.
-                self._guides = list(dict.fromkeys([guide, *self._settings.addresses, *found]))
+                found = [((host or b"").decode() or seed[0], port) for host, port, *_ in servers]
+                # The shard's servers can be asked when all those in the URL are gone.
+                self._seeds = list(dict.fromkeys([seed, *self._settings.addresses, *found]))
                 return found[0]
         raise redis.ConnectionError(f"No node of the cluster serves slot {slot}")
 

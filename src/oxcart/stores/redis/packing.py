@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from oxcart.model import Claim, Edge, JobRow, Offer, State
+from oxcart.model import JobRow, Move, State
 
 INLINE = 1024
 """Longer arguments and results are kept apart, where only those who need them pay for them."""
@@ -18,7 +18,8 @@ STATES = {letter.encode(): state for state, letter in LETTERS.items()}
 encode = msgspec.msgpack.Encoder().encode
 
 _PLACE = struct.Struct(">HdI")
-_STAMP = struct.Struct(">dHI")
+_STAMP_SIZE = 14
+_OUTCOME_HEAD = struct.Struct(">HdHI")
 _TIME = struct.Struct(">d")
 _HOLD = struct.Struct(">dH")
 _TOP_PRIORITY = 2**15 - 1
@@ -50,14 +51,12 @@ class _Outcome(msgspec.Struct, array_like=True, gc=False):
 
 _decode_job = msgspec.msgpack.Decoder(_Packed).decode
 _decode_outcome = msgspec.msgpack.Decoder(_Outcome).decode
-_decode_claims = msgspec.msgpack.Decoder(list[Claim]).decode
-_decode_seqs = msgspec.msgpack.Decoder(list[int]).decode
 
 
 def pack_time(time: float) -> bytes:
     """Eight bytes that sort as times do."""
     if time >= 0:
-        return _TIME.pack(-abs(float(time)))
+        return _TIME.pack(-time or -0.0)
     return bytes(byte ^ 0xFF for byte in _TIME.pack(time))
 
 
@@ -69,8 +68,8 @@ def unpack_time(packed: bytes) -> float:
 
 
 def pack_job(row: JobRow) -> bytes:
-    run_at, args = float(row.run_at), row.args
-    place = _PLACE.pack(_TOP_PRIORITY - row.priority, -run_at, len(args))
+    run_at, args, size = float(row.run_at), row.args, len(row.args)
+    place = _PLACE.pack(_TOP_PRIORITY - row.priority, -run_at, size)
     if run_at <= 0:
         place = place[:2] + pack_time(run_at) + place[10:]
     return encode(
@@ -80,7 +79,7 @@ def pack_job(row: JobRow) -> bytes:
             row.queue,
             row.task,
             row.key,
-            args if len(args) <= INLINE else b"",
+            args if size <= INLINE else b"",
             row.options,
             row.ledger,
             run_at,
@@ -91,24 +90,25 @@ def pack_job(row: JobRow) -> bytes:
 
 
 def pack_outcome(
-    seq: int,
-    worker: str | None,
-    started_at: float | None,
-    ended_at: float | None,
-    result: bytes | bool | None,
-    ledger: bytes | None = None,
+    job: JobRow | Move, worker: str | None, result: bytes | bool | None, ledger: bytes | None = None
 ) -> bytes:
+    id, seq, ended_at = job.id.encode(), job.seq, job.ended_at
     if ended_at is not None and ended_at > 0:
-        stamp = _STAMP.pack(-ended_at, seq >> 32, seq & 0xFFFFFFFF)
+        head = _OUTCOME_HEAD.pack(_STAMP_SIZE + len(id), -ended_at, seq >> 32, seq & 0xFFFFFFFF)
     else:
-        stamp = pack_time(math.inf if ended_at is None else ended_at) + seq.to_bytes(6)
-    return stamp + encode((worker, started_at, ended_at, result, ledger))
+        time = pack_time(math.inf if ended_at is None else ended_at)
+        head = (_STAMP_SIZE + len(id)).to_bytes(2) + time + seq.to_bytes(6)
+    return head + id + encode((worker, job.started_at, ended_at, result, ledger))
+
+
+def _unpack_outcome(packed: bytes | None) -> _Outcome:
+    return _decode_outcome(packed[2 + int.from_bytes(packed[:2]) :]) if packed else _Outcome()
 
 
 def unpack_row(reply: Sequence[Any], bare: bool) -> JobRow:
-    seq, letter, version, watched, packed, ending, hold, long_args, long_result = reply
+    seq, letter, version, watched, packed, packed_outcome, hold, long_args, long_result = reply
     job = _decode_job(packed)
-    outcome = _decode_outcome(ending[_STAMP.size :]) if ending else _Outcome()
+    outcome = _unpack_outcome(packed_outcome)
     if hold:
         claimed_at, length = _HOLD.unpack_from(hold)
         if claimed_at >= 0:
@@ -135,26 +135,3 @@ def unpack_row(reply: Sequence[Any], bare: bool) -> JobRow:
         seq=seq,
         version=version,
     )
-
-
-def unpack_offer(reply: Sequence[Any]) -> Offer:
-    more, retry_at, seqs, jobs, long_args = reply
-    # Behind a MessagePack array header, the packed jobs decode as claims in one call.
-    claims = _decode_claims(b"".join([b"\xdd", len(jobs).to_bytes(4), *jobs]))
-    for claim, seq in zip(claims, _decode_seqs(seqs), strict=True):
-        claim.seq = seq
-    for place, args in long_args:
-        claims[place].args = args
-    return Offer(claims, bool(more), None if retry_at is None else float(retry_at))
-
-
-def unpack_edges(reply: Sequence[Any]) -> list[Edge]:
-    return [
-        Edge(parent.decode(), child.decode(), position, bool(is_open))
-        for parent, child, position, is_open in reply
-    ]
-
-
-def unpack_pair(pair: bytes) -> tuple[str, str]:
-    queue, _, task = pair.decode().partition("\t")
-    return queue, task

@@ -24,16 +24,16 @@ class Pool:
     """
 
     def __init__(self, settings: Settings, prefix: str, where: str) -> None:
-        self.dialer = Dialer(settings, prefix)
+        self._dialer = Dialer(settings, prefix)
         self._settings = settings
-        self._prefix = prefix.encode()
+        self.prefix = prefix
         self._where = where
         self._idle: list[Connection] = []
         self._pid = os.getpid()
         self._closed = False
 
     def run(self, script: Script, *arguments: Argument) -> Any:
-        command = (b"EVALSHA", script.sha, b"1", self._prefix, *arguments)
+        command = (b"EVALSHA", script.sha, b"1", self.prefix, *arguments)
         return self._call(command, script.read_only, script.source)
 
     def read(self, *command: Argument) -> Any:
@@ -41,7 +41,7 @@ class Pool:
 
     def with_timeout(self, timeout: float) -> "Pool":
         settings = dataclasses.replace(self._settings, timeout=timeout)
-        return Pool(settings, self._prefix.decode(), self._where)
+        return Pool(settings, self.prefix, self._where)
 
     def close(self) -> None:
         self._closed = True
@@ -98,7 +98,7 @@ class Pool:
                 pass
             # The server hung up while it was idle. Nothing was sent, so another will do.
             connection.disconnect()
-        return self.dialer.dial()
+        return self._dialer.dial()
 
     def _give_back(self, connection: Connection) -> None:
         if self._closed or len(self._idle) >= MOST_IDLE:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oxcart.model import ENDED, Change, Gate, JobFilter, JobRow, Mail, Move, Note, State, Want
-from oxcart.stores.claiming import RATE_STEPS, RECHECK, queues_in_turn
-from oxcart.stores.contract import CLAIM_BYTES, REVISION
+from oxcart.stores.claiming import queues_in_turn
 from oxcart.stores.redis.packing import INLINE, LETTERS, encode, pack_job, pack_outcome, pack_time
 
 Fields = dict[str, Any]
@@ -16,14 +15,16 @@ _QUEUED = State.QUEUED
 class Blobs(list[bytes]):
     """The binary values of one request."""
 
-    def next_place(self) -> int:
-        # Lua counts from 1, and the request itself comes first.
-        return len(self) + 2
-
     def attach(self, value: bytes) -> int:
-        """Add a value, and return its place in the script's ARGV."""
+        """Add a value, and return its place in ARGV, where the request itself is at 1."""
         self.append(value)
         return len(self) + 1
+
+    def attach_all(self, values: Iterable[bytes]) -> int:
+        """Add values, and return the place of the first."""
+        first = len(self) + 2
+        self.extend(values)
+        return first
 
 
 def is_plain(row: JobRow) -> bool:
@@ -36,10 +37,8 @@ def is_plain(row: JobRow) -> bool:
 
 
 def new_jobs(rows: Sequence[JobRow], blobs: Blobs) -> Fields:
-    first = blobs.next_place()
-    blobs += map(pack_job, rows)
     return {
-        "first": first,
+        "first": blobs.attach_all(map(pack_job, rows)),
         "ids": [row.id for row in rows],
         "lanes": [f"{row.queue}\t{row.task}\t{row.key}" for row in rows],
         "statuses": {
@@ -51,10 +50,10 @@ def new_jobs(rows: Sequence[JobRow], blobs: Blobs) -> Fields:
 def exchange(
     worker: str, moves: Sequence[Move], wants: Sequence[Want], gates: Sequence[Gate], blobs: Blobs
 ) -> Fields:
-    endings: dict[State, list[bytes]] = {state: [] for state in ENDED}
+    ends: dict[State, list[bytes]] = {state: [] for state in ENDED}
     others = []
     for move in _first_for_each_job(moves):
-        outcomes, result = endings.get(move.state), move.result
+        outcomes, result = ends.get(move.state), move.result
         if (
             outcomes is not None
             and move.run_at is None
@@ -62,35 +61,26 @@ def exchange(
             and move.follow_ups is None
             and (result is None or len(result) <= INLINE)
         ):
-            outcomes.append(
-                pack_outcome(move.seq, worker, move.started_at, move.ended_at, result, move.ledger)
-            )
+            outcomes.append(pack_outcome(move, worker, result, move.ledger))
         else:
             others.append(_move(worker, move, blobs))
-    spans = []
-    for state, outcomes in endings.items():
-        if outcomes:
-            first = blobs.next_place()
-            blobs += outcomes
-            spans.append((LETTERS[state], first, first + len(outcomes) - 1))
     return {
         "worker": worker,
-        "endings": spans,
+        "ends": [
+            (LETTERS[state], blobs.attach_all(outcomes), len(outcomes))
+            for state, outcomes in ends.items()
+            if outcomes
+        ],
         "moves": others,
         "wants": [_want(want) for want in wants],
         # Shared gates come first, so that a full one closes all of a task's keys in one step.
         "gates": [_gate(gate) for gate in sorted(gates, key=lambda gate: gate.keyed)],
-        "revision": REVISION,
-        "claim_bytes": CLAIM_BYTES,
-        "recheck": RECHECK,
-        "rate_steps": RATE_STEPS,
     }
 
 
 def change(change: Change, blobs: Blobs) -> Fields:
     updates = {row.id: row for row in change.updates}
     return {
-        "revision": REVISION,
         "expect": change.expect,
         "records": {
             key: value is not None and blobs.attach(value) for key, value in change.records.items()
@@ -148,7 +138,7 @@ def _status(job: JobRow | Move, worker: str | None, blobs: Blobs) -> Fields:
     result: bytes | bool | None = job.result
     if job.result is not None and len(job.result) > INLINE:
         status["long_result"], result = blobs.attach(job.result), True
-    status["outcome"] = blobs.attach(pack_outcome(0, worker, job.started_at, job.ended_at, result))
+    status["outcome"] = blobs.attach(pack_outcome(job, worker, result))
     return status
 
 

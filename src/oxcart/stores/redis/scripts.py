@@ -6,6 +6,24 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
+from oxcart.stores.claiming import RATE_STEPS, RECHECK
+from oxcart.stores.contract import CLAIM_BYTES, PAUSES, REVISION
+from oxcart.stores.redis.packing import INLINE
+
+STEP = 2000
+"""Redis serves nobody else during a script, so reads and chores go this many jobs at a time."""
+
+_CONSTANTS = {
+    "PAUSES": PAUSES,
+    "REVISION": REVISION,
+    "CLAIM_BYTES": CLAIM_BYTES,
+    "RECHECK": RECHECK,
+    "RATE_STEPS": RATE_STEPS,
+    "INLINE": INLINE,
+    "STEP": STEP,
+}
+"""Every script starts with these as locals."""
+
 _USES = re.compile(r"^-- uses: (.*)$", re.MULTILINE)
 
 
@@ -23,7 +41,8 @@ def script(name: str, needs_room: bool = False) -> Script:
         shebang = "#!lua"
     parts = {"base": _read("lib/base")}
     _gather(body, parts)
-    source = "\n".join([shebang, *parts.values(), body]).encode()
+    constants = (f"local {name} = {value!r}" for name, value in _CONSTANTS.items())
+    source = "\n".join([shebang, *constants, *parts.values(), body]).encode()
     sha = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
     return Script(source, sha, read_only="no-writes" in shebang)
 

@@ -1,11 +1,8 @@
 """The Redis store: each call is a Lua script, and `lua/lib/base.lua` maps the keys."""
 
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
-
-import msgspec
 
 from oxcart.errors import StoreError
 from oxcart.model import (
@@ -21,30 +18,26 @@ from oxcart.model import (
     Mail,
     Move,
     Note,
+    Offer,
     Record,
     State,
     Want,
     WorkerRow,
 )
 from oxcart.stores.clock import Clock, TrackedClock
-from oxcart.stores.contract import PAUSES, Conflict, Revoked, Store, Topic, beat_timeout
-from oxcart.stores.redis import packing, requests
+from oxcart.stores.contract import Conflict, Revoked, Store, Topic, beat_timeout
+from oxcart.stores.redis import packing, replies, requests
 from oxcart.stores.redis.checks import check_server
 from oxcart.stores.redis.pool import Pool
 from oxcart.stores.redis.requests import Blobs
-from oxcart.stores.redis.scripts import script
+from oxcart.stores.redis.scripts import STEP, script
 from oxcart.stores.redis.settings import parse_url
 from oxcart.stores.redis.subscriber import Subscriber
 from oxcart.stores.urls import redact
 
 FORMAT = 1
 
-STEP = 2000
-"""Redis serves nobody else during a script, so reads and chores go this many jobs at a time."""
-
-_LEASE = struct.Struct(">dd")
 _PAST_EVERY_SEQ = 2**48
-_decode_mail = msgspec.msgpack.Decoder(Mail).decode
 
 
 class RedisStore(Store):
@@ -61,6 +54,8 @@ class RedisStore(Store):
         self._opened: Pool | None = None
         self._beats: Pool | None = None
         self._subscriber: Subscriber | None = None
+        self._confirmed: dict[str, int] = {}
+        """Each worker's last exchange that settled or claimed a job, which Redis must remember."""
 
     def describe(self) -> str:
         return self._where
@@ -80,8 +75,8 @@ class RedisStore(Store):
         except BaseException:
             pool.close()
             raise
-        self._subscriber = Subscriber(pool.dialer, prefix, self._settings.timeout)
-        self._opened = pool
+        self._subscriber = Subscriber(self._settings, prefix)
+        self._opened, self._confirmed = pool, {}
 
     def close(self) -> None:
         pool, self._opened = self._opened, None
@@ -99,12 +94,12 @@ class RedisStore(Store):
 
     def insert(self, rows: Sequence[JobRow], pauses: int) -> set[str]:
         if len(rows) == 1 and requests.is_plain(row := rows[0]):
-            request = packing.encode((PAUSES, pauses, row.id, row.queue, row.task))
+            request = packing.encode((pauses, row.id, row.queue, row.task))
             taken = self._pool().run(script("insert_one"), request, packing.pack_job(row))
         else:
             blobs = Blobs()
             new = requests.new_jobs(rows, blobs)
-            taken = self._run("insert", blobs, new=new, guard=PAUSES, pauses=pauses)
+            taken = self._run("insert", blobs, new=new, pauses=pauses)
         if taken is None:
             raise Conflict("The pauses have changed")
         return set(map(bytes.decode, taken))
@@ -129,12 +124,16 @@ class RedisStore(Store):
     ) -> Exchanged:
         blobs = Blobs()
         request = requests.exchange(worker, moves, wants, gates, blobs)
-        reply = self._run("exchange", blobs, sequence=sequence, **request)
+        confirmed = self._confirmed.get(worker, -1)
+        reply = self._run("exchange", blobs, sequence=sequence, confirmed=confirmed, **request)
         if reply is None:
             raise Revoked(f"Worker {worker} has lost its lease, or this exchange was overtaken")
-        offers, revision, due, mail_at = reply
+        packed_offers, revision, due, mail_at = reply
+        offers = [self._offer(packed) for packed in packed_offers]
+        if moves or any(offer.claims for offer in offers):
+            self._confirmed[worker] = sequence
         return Exchanged(
-            offers=[packing.unpack_offer(offer) for offer in offers],
+            offers=offers,
             revision=revision,
             due_at=packing.unpack_time(due) if due else None,
             mail_at=float(mail_at) if mail_at else None,
@@ -164,7 +163,7 @@ class RedisStore(Store):
         ids = list(dict.fromkeys(ids))
         done = deleted = 0
         while done < len(ids):
-            dealt_with, count = self._run("delete", ids=ids[done : done + STEP], budget=STEP)
+            dealt_with, count = self._run("delete", ids=ids[done : done + STEP])
             done, deleted = done + dealt_with, deleted + count
         return deleted
 
@@ -176,19 +175,14 @@ class RedisStore(Store):
         if earlier:
             earlier.close()
         self._run("enlist", [info], worker=worker, lease=lease)
+        self._confirmed.pop(worker, None)
 
     def beat(self, worker: str, info: bytes) -> None:
         if not self._run("beat", [info], self._beats, worker=worker):
             raise Revoked(f"Worker {worker} has lost its lease")
 
     def workers(self) -> list[WorkerRow]:
-        leases, in_good_standing = self._run("workers")
-        live, rows = set(in_good_standing), []
-        for worker, packed in _pairs(leases):
-            lease, beat_at = _LEASE.unpack_from(packed)
-            info = packed[_LEASE.size :]
-            rows.append(WorkerRow(worker.decode(), lease, beat_at, info, worker not in live))
-        return rows
+        return replies.workers(self._run("workers"))
 
     def revoke(self, worker: str, seen_beat: float) -> bool:
         return bool(self._run("revoke", worker=worker, seen_beat=seen_beat))
@@ -198,12 +192,13 @@ class RedisStore(Store):
         cursor = b"0"
         while True:
             cursor, rows = self._run("held", worker=worker, cursor=cursor.decode())
-            found |= _rows_by_id(rows, bare=True)
+            found |= replies.rows_by_id(rows, bare=True)
             if cursor == b"0":
                 return list(found.values())
 
     def forget(self, worker: str) -> None:
         self._run("forget", worker=worker)
+        self._confirmed.pop(worker, None)
 
     # Reading
 
@@ -212,7 +207,7 @@ class RedisStore(Store):
         done = 0
         while done < len(ids):
             count, rows = self._run("read", ids=ids[done : done + STEP], bare=bare)
-            found |= _rows_by_id(rows, bare)
+            found |= replies.rows_by_id(rows, bare)
             done += count
         return found
 
@@ -233,35 +228,24 @@ class RedisStore(Store):
         page: list[JobRow] = []
         while cursor is not None and (step := min(limit - len(page), STEP)) > 0:
             cursor, rows = self._run("scan", cursor=cursor, limit=step, **request)
-            page += (row for row in _rows_by_id(rows, bare).values() if _matches(which, row))
+            found = replies.rows_by_id(rows, bare).values()
+            page += (row for row in found if _matches(which, row))
         return page
 
     def counts(self) -> list[Count]:
-        return [
-            Count(
-                *packing.unpack_pair(group[1:]),
-                state=packing.STATES[group[:1]],
-                jobs=int(jobs),
-                oldest=min(map(packing.unpack_time, times), default=None),
-            )
-            for group, jobs, times in self._run("counts")
-        ]
+        return replies.counts(self._run("counts"))
 
     def backlog(self) -> Backlog:
-        running, pending, mail = self._run("backlog")
-        unpack = packing.unpack_pair
-        return Backlog(set(map(unpack, running)), set(map(unpack, pending)), bool(mail))
+        return replies.backlog(self._run("backlog"))
 
     def notes(self, ids: Sequence[str]) -> list[Note]:
-        return [
-            Note(id, key.decode(), value)
-            for step in _steps(list(dict.fromkeys(ids)))
-            for id, notes in zip(step, self._run("notes", ids=step), strict=True)
-            for key, value in _pairs(notes)
-        ]
+        found: list[Note] = []
+        for step in _steps(list(dict.fromkeys(ids))):
+            found += replies.notes(step, self._run("notes", ids=step))
+        return found
 
     def parents(self, child: str, limit: int, after: int = -2) -> list[Edge]:
-        return packing.unpack_edges(self._run("parents", child=child, limit=limit, after=after))
+        return replies.edges(self._run("parents", child=child, limit=limit, after=after))
 
     def children(
         self,
@@ -274,23 +258,20 @@ class RedisStore(Store):
         page: list[Edge] = []
         for step in _steps(sorted({parent for parent in parents if parent >= past[0]})):
             if (room := limit - len(page)) > 0:
-                page += packing.unpack_edges(
+                page += replies.edges(
                     self._run("children", parents=step, limit=room, after=past, only_open=only_open)
                 )
         return page
 
     def inbox(self, limit: int) -> list[Mail]:
-        seqs, packed = self._run("inbox", limit=limit)
-        entries = [_decode_mail(entry) for entry in packed]
-        for entry, seq in zip(entries, seqs, strict=True):
-            entry.seq = int.from_bytes(seq)
-        return entries
+        return replies.inbox(self._run("inbox", limit=limit))
 
     def get(self, keys: Sequence[str]) -> dict[str, Record]:
-        return {record.key: record for step in _steps(keys) for record in self._records(keys=step)}
+        pages = (replies.records(self._run("records", keys=step)) for step in _steps(keys))
+        return {record.key: record for page in pages for record in page}
 
     def records(self, prefix: str) -> list[Record]:
-        return self._records(prefix=prefix)
+        return replies.records(self._run("records", prefix=prefix))
 
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
         if self._subscriber is None:
@@ -311,12 +292,24 @@ class RedisStore(Store):
         request["now"] = self._fixed_clock() if self._fixed_clock else None
         return (pool or self._pool()).run(script(name), packing.encode(request), *blobs)
 
+    def _offer(self, reply: Sequence[Any]) -> Offer:
+        offer, long = replies.offer(reply)
+        if long:
+            # Lua hashes each byte that passes through it, which costs several times the sending.
+            pool, seqs = self._pool(), (claim.seq.to_bytes(6) for claim in long)
+            found = pool.read("HMGET", pool.prefix + "args", *seqs)
+            for claim, args in zip(long, found, strict=True):
+                claim.args = args
+            # A job loses its args only after it has been taken from the worker.
+            offer.claims = [claim for claim in offer.claims if claim.args is not None]
+        return offer
+
     def _server_time(self) -> float:
         seconds, microseconds = self._pool().read("TIME")
         return int(seconds) + int(microseconds) / 1e6
 
     def _purge(self, which: JobFilter, ended_before: float, limit: int, keep: int) -> int:
-        request = requests.job_filter(which, ENDED) | {"budget": STEP}
+        request = requests.job_filter(which, ENDED)
         deleted, past = 0, None
         while True:
             blobs = Blobs()
@@ -329,20 +322,9 @@ class RedisStore(Store):
             if past is None:
                 return deleted
 
-    def _records(self, **request: Any) -> list[Record]:
-        return [
-            Record(key.decode(), value, int(version))
-            for key, value, version in zip(*self._run("records", **request), strict=True)
-            if version
-        ]
-
 
 def _steps(items: Sequence[str]) -> Iterator[Sequence[str]]:
     return (items[start : start + STEP] for start in range(0, len(items), STEP))
-
-
-def _pairs(flat: Sequence[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    return zip(flat[::2], flat[1::2], strict=True)
 
 
 def _matches(which: JobFilter, row: JobRow) -> bool:
@@ -351,7 +333,3 @@ def _matches(which: JobFilter, row: JobRow) -> bool:
         and which.queue in (None, row.queue)
         and which.task in (None, row.task)
     )
-
-
-def _rows_by_id(replies: Sequence[Any], bare: bool) -> dict[str, JobRow]:
-    return {row.id: row for row in (packing.unpack_row(reply, bare) for reply in replies)}

@@ -4,13 +4,16 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from redis import RedisError, exceptions
 
 from oxcart.errors import StoreError
 from oxcart.stores.contract import Topic
 from oxcart.stores.hints import Listeners
-from oxcart.stores.redis.dialer import Connection, Dialer, ask, send
+from oxcart.stores.redis.dialer import Connection, Dialer, ask
+from oxcart.stores.redis.settings import Settings
 
 log = logging.getLogger("oxcart.stores.redis")
 
@@ -23,10 +26,10 @@ RECONNECT = 0.2
 class Subscriber:
     """Each topic has its own subscription, so that no process hears what it has no use for."""
 
-    def __init__(self, dialer: Dialer, prefix: str, timeout: float) -> None:
-        self._dialer = dialer
+    def __init__(self, settings: Settings, prefix: str) -> None:
+        self._dialer = Dialer(replace(settings, timeout=min(QUIET, settings.timeout)), prefix)
         self._prefix = prefix
-        self._timeout = timeout
+        self._timeout = settings.timeout
         self._by_process: dict[tuple[int, Topic], _Subscription] = {}
 
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
@@ -96,17 +99,16 @@ class _Subscription:
                 self._listeners.wake([self._topic])
             self._tried.set()
             while not self._closed.is_set():
-                if self._next_message(connection)[0] == b"message":
+                if _next_message(connection)[0] == b"message":
                     self._listeners.wake([self._topic])
         finally:
             with self._lock:
                 self._connection = None
                 connection.disconnect()
 
-    def _next_message(self, connection: Connection) -> list[bytes]:
-        if not connection.can_read(min(QUIET, self._timeout)):
-            if self._closed.is_set():
-                raise exceptions.ConnectionError("Closed")
-            send(connection, ("PING",))
-        message: list[bytes] = connection.read_response()
-        return message
+
+def _next_message(connection: Connection) -> Any:
+    try:
+        return connection.read_response(disconnect_on_error=False)
+    except exceptions.TimeoutError:
+        return ask(connection, ("PING",))

@@ -45,7 +45,7 @@ for key, value in pairs(request.records) do
     later('HDEL', 'versions', key)
     later('ZREM', 'record_keys', key)
   end
-  if key == request.revision then hints.chores = true end
+  if key == REVISION then hints.chores = true end
 end
 
 insert_jobs(request.new, {}, #request.new.ids)
@@ -74,7 +74,7 @@ write_many('ZREM', 'open', request.close_edges)
 
 for _, note in ipairs(request.notes) do
   local id, key, value = unpack(note)
-  later('HSET', 'notes:' .. id, key, ARGV[value])
+  set_note(id, key, ARGV[value])
 end
 for _, mail in ipairs(request.mail) do add_mail(as_text(mail[1]), ARGV[mail[2]]) end
 write_many('HDEL', 'mail', read_mail)

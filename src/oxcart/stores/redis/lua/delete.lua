@@ -3,12 +3,9 @@
 -- Deletes the ended jobs among `ids` that are not needed, for as long as its `budget` lasts.
 -- Returns how many of the ids were dealt with, and how many jobs were deleted.
 
-local seqs, places = {}, {}
-for i, seq in ipairs(read_many('ids', request.ids)) do
-  if seq then seqs[#seqs + 1], places[#places + 1] = seq, i end
-end
+local seqs, places = find_ids(request.ids)
 for i, job in ipairs(load_jobs(seqs)) do
-  if has_ended(job.state) and delete_unless_needed(job.id, job.seq) then leave(job) end
+  if has_ended(job.state) and delete_unless_needed(job.id, job.seq, job.n) then leave(job) end
   if budget <= 0 then return {places[i], finish_deleting()} end
 end
 return {#request.ids, finish_deleting()}

@@ -2,7 +2,7 @@
 -- uses: inserting
 -- Returns the ids that were taken, or nil if the pauses have changed.
 
-if version_of(request.guard) ~= request.pauses then return false end
+if version_of(PAUSES) ~= request.pauses then return false end
 local new, taken_ids = request.new, {}
 local taken = read_many('ids', new.ids)
 for i = 1, #taken do

@@ -2,8 +2,8 @@
 -- uses: catalog
 -- What insert.lua does, for one plain queued job with no key: most enqueues, with less to set up.
 
-local guard, pauses, id, queue, task = unpack(request)
-if version_of(guard) ~= pauses then return false end
+local pauses, id, queue, task = unpack(request)
+if version_of(PAUSES) ~= pauses then return false end
 if call('HEXISTS', P .. 'ids', id) == 1 then return {id} end
 
 local n, packed, pair = reserve('1') + 1, ARGV[2], queue .. '\t' .. task

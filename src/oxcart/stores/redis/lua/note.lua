@@ -9,8 +9,9 @@ for _, note in ipairs(request.notes) do
   local seq = call('HGET', P .. 'ids', id)
   local hold = seq and call('HGET', P .. 'holds', seq)
   if hold and read_hold(hold) == request.worker then
-    call('HSET', P .. 'notes:' .. id, key, ARGV[value])
+    set_note(id, key, ARGV[value])
     written = written + 1
   end
 end
+write_batches()
 return written

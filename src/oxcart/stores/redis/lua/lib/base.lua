@@ -3,6 +3,7 @@
 --   pair = queue \t task        lane  = pair \t key          seq = 6 bytes, big-endian
 --   time = 8 bytes that sort    stamp = time, seq            state = one letter (see catalog.lua)
 --   entry = priority (2 bytes, highest first), run_at as a time, seq, size of args (4 bytes)
+--   ending = stamp of ended_at, id
 --
 -- A "list" is a sorted set whose scores are all 0, so that it is ordered by its members' bytes.
 --
@@ -10,10 +11,11 @@
 --
 --   ids                  hash    id -> seq
 --   jobs                 hash    seq -> packed job (see jobs.lua)
---   outcomes             hash    seq -> stamp of ended_at, then what the last move or update left
+--   outcomes             hash    seq -> length (2 bytes), ending, what the last move or update left
 --   args, results        hash    seq -> a value too large to be packed with the rest
 --   watched              hash    seq -> id
 --   notes:<id>           hash    key -> value
+--   noted                hash    id of each job with notes -> nothing
 --   catalog:<page>       string  the state of each job, by seq (see catalog.lua)
 --   pages                zset    the catalog's page numbers
 --   counts               hash    state, pair -> jobs
@@ -33,7 +35,7 @@
 --   retrying:<pair>      set     seq of those of them that have started before
 --   holds                hash    seq -> claim time, worker and lane of each running job
 --   running              hash    lane -> running jobs
---   ended:<state><pair>  list    stamp of ended_at
+--   ended:<state><pair>  list    ending of each ended job
 --
 --   leases               hash    worker -> lease, last beat, info
 --   sequences            hash    worker -> its last exchange; revoking deletes the field
@@ -54,6 +56,8 @@
 --
 -- ARGV[1] is the request, in MessagePack. Redis cannot decode binary values from it, so those
 -- follow as further arguments, and the request gives their places in ARGV.
+--
+-- Names in capitals that no Lua file defines come from scripts.py.
 --
 -- Redis cannot undo half a script: each one makes all of its checks before its first write.
 

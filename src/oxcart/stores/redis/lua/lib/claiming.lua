@@ -1,5 +1,5 @@
 -- uses: indexes merging gates
--- Choosing and taking the jobs of one want. This mirrors `_Picker` in claiming.py.
+-- Choosing and taking the jobs of one want. This mirrors claiming.py.
 --
 -- A *head* is the next job of a lane. A keyed lane's first job also brings the keys that follow.
 
@@ -59,18 +59,17 @@ local function gates_over(queue, task, key)
   return gates
 end
 
-local function aim(head, entry)
-  head.entry = entry
-  head.a, head.b, head.n, head.size = struct.unpack(ENTRY, entry)
-  return head
+local function new_head(entry, pair, key, gates, rest, later_keys)
+  local a, b, n, size = struct.unpack(ENTRY, entry)
+  return {entry = entry, a = a, b = b, n = n, size = size, pair = pair, key = key, gates = gates,
+    rest = rest, later_keys = later_keys, taken = 0}
 end
 
 local function push_next_key(heap, keys)
   local front = next_member(keys)
   if front then
-    local key = string.sub(front, 21)
-    local head = {pair = keys.pair, key = key, gates = keys.gates, later_keys = keys}
-    push(heap, aim(head, string.sub(front, 1, 20)))
+    local entry, key = string.sub(front, 1, 20), string.sub(front, 21)
+    push(heap, new_head(entry, keys.pair, key, keys.gates, nil, keys))
   end
 end
 
@@ -85,8 +84,7 @@ local function first_heads(claim, queue)
     local rest = open_stream('queued:' .. pair, '-', '+', expected)
     local entry = next_member(rest)
     if entry then
-      local head = {pair = pair, key = '', gates = gates_over(queue, task, ''), rest = rest}
-      push(heap, aim(head, entry))
+      push(heap, new_head(entry, pair, '', gates_over(queue, task, ''), rest, nil))
     end
     if exists('keyed:' .. pair) then
       unpark(claim, pair)
@@ -102,7 +100,7 @@ local function next_of_key(claim, head)
   if not head.rest then
     for _, gate in ipairs(head.gates or {}) do
       if gate.keyed and cap_for(gate, head.key) == 1 then
-        return retry_by(claim, now() + request.recheck)
+        return retry_by(claim, now() + RECHECK)
       end
     end
     local past = '(' .. head.key .. '\t' .. head.entry
@@ -115,7 +113,7 @@ end
 -- Say whether the gates have room for the job at the top of the heap, and drop its lane if not.
 local function passes(claim, heap, head)
   local gate, frees_at
-  if head.gates then gate, frees_at = obstacle(claim.turnstile, head.gates, head.key) end
+  if head.gates then gate, frees_at = obstacle(claim.usage, head.gates, head.key) end
   if head.later_keys and (not gate or gate.keyed) then push_next_key(heap, head.later_keys) end
   head.later_keys = nil
   if not gate then return true end
@@ -123,14 +121,14 @@ local function passes(claim, heap, head)
     head.frees_at = frees_at
     claim.parking[#claim.parking + 1] = head
   end
-  retry_by(claim, frees_at or now() + request.recheck)
+  retry_by(claim, frees_at or now() + RECHECK)
   pop(heap)
 end
 
 local function begin_taking(claim, head)
   head.lane = head.pair .. '\t' .. head.key
   head.hold = make_hold(now(), request.worker, head.lane)
-  head.taken = 0
+  if head.key ~= '' then old_fronts[head.lane] = head.entry .. head.key end
   claim.heads[#claim.heads + 1] = head
 end
 
@@ -138,27 +136,27 @@ end
 local function take_from(claim, queue)
   local heap, want = first_heads(claim, queue), claim.want
   local seqs, numbers, holds = claim.seqs, claim.numbers, claim.holds
-  local gated_room, most_bytes = math.min(want.free, want.count), request.claim_bytes
+  local gated_room = math.min(want.free, want.count)
   local sub, decode = string.sub, struct.unpack
   local taken, head = #seqs, heap[1]
   while head do
     local gates = head.gates
     if not (gates or head.later_keys) or passes(claim, heap, head) then
-      if taken >= (gates and gated_room or want.count) or claim.bytes >= most_bytes then
+      if taken >= (gates and gated_room or want.count) or claim.bytes >= CLAIM_BYTES then
         return true
       end
-      if gates then admit(claim.turnstile, gates, head.key) end
-      if not head.taken then begin_taking(claim, head) end
+      if gates then admit(claim.usage, gates, head.key) end
+      if head.taken == 0 then begin_taking(claim, head) end
       local seq, entry = sub(head.entry, 11, 16), nil
       taken, head.taken, claim.bytes = taken + 1, head.taken + 1, claim.bytes + head.size
       seqs[taken], numbers[taken] = seq, head.n
       holds[taken * 2 - 1] = seq
       holds[taken * 2] = head.hold
-      if head.size > INLINE then claim.long[#claim.long + 1] = taken end
+      if head.size > INLINE then claim.long[#claim.long + 1] = taken - 1 end
       if head.key == '' then
         entry = next_member(head.rest)
       else
-        index_keyed('ZREM', head.pair, head.key, head.entry)
+        remove_keyed(head.pair, head.key, head.entry)
         entry = next_of_key(claim, head)
       end
       if entry then
@@ -196,15 +194,15 @@ local function mark_running(claim)
     tally_running(request.worker, head.pair, head.lane, head.taken)
   end
   write_many('HSET', 'holds', claim.holds)
-  record_spending(claim.turnstile)
+  record_spending(claim.usage)
   flush()
 end
 
--- Returns more, retry_at, the seqs, the packed jobs, and each long `args` after its job's place.
+-- Returns more, retry_at, the seqs, the packed jobs, and the places of those with long `args`.
 local function claim_for(want)
   local claim = {
     want = want, seqs = {}, numbers = {}, holds = {}, heads = {}, long = {}, parking = {},
-    bytes = 0, may_unpark = PARKING, turnstile = new_turnstile(),
+    bytes = 0, may_unpark = PARKING, usage = new_usage(),
   }
   local more = false
   for _, queue in ipairs(queues_in_turn(want)) do
@@ -213,10 +211,6 @@ local function claim_for(want)
   end
   if claim.seqs[1] then mark_running(claim) end
   if claim.parking[1] then park(claim) end
-  local long = {}
-  for i, place in ipairs(claim.long) do
-    long[i] = {place - 1, call('HGET', P .. 'args', claim.seqs[place])}
-  end
   return {more, claim.retry_at ~= nil and as_text(claim.retry_at), cmsgpack.pack(claim.numbers),
-    read_many('jobs', claim.seqs), long}
+    read_many('jobs', claim.seqs), claim.long}
 end

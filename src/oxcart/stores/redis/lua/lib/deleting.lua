@@ -3,10 +3,10 @@
 
 local BLANK = string.rep('\0', CELL)
 local has_edges = exists('edges')
-local deleted_seqs, deleted_ids, touched_pages = {}, {}, {}
+local deleted, deleted_seqs, deleted_ids, touched_pages = 0, {}, {}, {}
 
 -- How many more jobs and edges this script may look at before it lets other clients in.
-local budget = request.budget
+local budget = STEP
 
 local function is_needed(id)
   for edge in next_member, open_stream('children', '[' .. id .. '\t', '(' .. id .. '\n', 4) do
@@ -38,14 +38,14 @@ local function delete_edges(id)
 end
 
 -- Says whether the job was deleted, and so whether the caller must take it out of its indexes.
-local function delete_unless_needed(id, seq)
+local function delete_unless_needed(id, seq, n)
   budget = budget - 1
   if has_edges then
     if is_needed(id) then return false end
     delete_edges(id)
   end
-  local count, n = #deleted_seqs + 1, struct.unpack('>I6', seq)
-  deleted_seqs[count], deleted_ids[count] = seq, id
+  deleted = deleted + 1
+  deleted_seqs[deleted], deleted_ids[deleted] = seq, id
   set_cell(n, BLANK)
   touched_pages[n - n % PAGE] = true
   return true
@@ -63,17 +63,24 @@ local function drop_blank_pages()
   end
 end
 
+local function delete_notes()
+  for i, is_noted in ipairs(read_rare('noted', deleted_ids)) do
+    if is_noted then
+      call('UNLINK', P .. 'notes:' .. deleted_ids[i])
+      later('HDEL', 'noted', deleted_ids[i])
+    end
+  end
+end
+
 -- Returns how many jobs were deleted.
 local function finish_deleting()
-  if not deleted_seqs[1] then return 0 end
+  if deleted == 0 then return 0 end
   for _, name in ipairs({'jobs', 'outcomes', 'args', 'results', 'watched'}) do
     if exists(name) then write_many('HDEL', name, deleted_seqs) end
   end
   write_many('HDEL', 'ids', deleted_ids)
-  local notes = {}
-  for i, id in ipairs(deleted_ids) do notes[i] = P .. 'notes:' .. id end
-  call('UNLINK', unpack(notes))
+  delete_notes()
   flush()
   drop_blank_pages()
-  return #deleted_seqs
+  return deleted
 end

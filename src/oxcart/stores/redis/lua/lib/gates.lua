@@ -1,10 +1,10 @@
 -- uses: batches
--- The room left at each gate, as one claim uses it up. This mirrors `_Turnstile` in claiming.py.
+-- The room left at each gate, as one claim uses it up. This mirrors claiming.py.
 --
 -- A rate's log is its total (4 bytes), then steps in order: a time and the claims that count
 -- until then.
 
-local STEP, STEP_SIZE = '>dI4', 12
+local LOG_STEP, LOG_STEP_SIZE = '>dI4', 12
 
 local function covers(gate, queue, task, key)
   return (gate.queue == queue or gate.tasks[task]) and (key ~= '' or not gate.keyed)
@@ -15,7 +15,7 @@ local function cap_for(gate, key)
 end
 
 local function counts_until(gate)
-  local step = gate.window / request.rate_steps
+  local step = gate.window / RATE_STEPS
   return math.ceil((now() + gate.window) / step) * step
 end
 
@@ -25,9 +25,9 @@ local function read_log(name)
   if log then
     local total, at = struct.unpack('>I4', log)
     while at < #log do
-      local stops_at, claims = struct.unpack(STEP, log, at)
+      local stops_at, claims = struct.unpack(LOG_STEP, log, at)
       if stops_at > now() then return total, stops_at, string.sub(log, at) end
-      total, at = total - claims, at + STEP_SIZE
+      total, at = total - claims, at + LOG_STEP_SIZE
     end
   end
   return 0, nil, ''
@@ -36,12 +36,12 @@ end
 local function add_step(steps, stops_at, claims)
   local before, after = #steps, #steps
   while before > 0 do
-    local earlier, its_claims = struct.unpack(STEP, steps, before - STEP_SIZE + 1)
+    local earlier, its_claims = struct.unpack(LOG_STEP, steps, before - LOG_STEP_SIZE + 1)
     if earlier < stops_at then break end
-    before = before - STEP_SIZE
+    before = before - LOG_STEP_SIZE
     if earlier == stops_at then claims = claims + its_claims else after = before end
   end
-  return string.sub(steps, 1, before) .. struct.pack(STEP, stops_at, claims)
+  return string.sub(steps, 1, before) .. struct.pack(LOG_STEP, stops_at, claims)
     .. string.sub(steps, after + 1)
 end
 
@@ -52,44 +52,44 @@ local function sweep_logs(limit)
   write_many('ZREM', 'rate_ends', over)
 end
 
-local function new_turnstile()
+local function new_usage()
   return {meters = {}, in_use = {}}
 end
 
-local function running_behind(turnstile, gate)
-  local in_use = turnstile.in_use[gate.name]
+local function running_behind(usage, gate)
+  local in_use = usage.in_use[gate.name]
   if not in_use then
-    turnstile.running = turnstile.running or call('HGETALL', P .. 'running')
+    usage.running = usage.running or call('HGETALL', P .. 'running')
     in_use = {}
-    for i = 1, #turnstile.running, 2 do
-      local queue, task, key = string.match(turnstile.running[i], '([^\t]*)\t([^\t]*)\t(.*)')
+    for i = 1, #usage.running, 2 do
+      local queue, task, key = string.match(usage.running[i], '([^\t]*)\t([^\t]*)\t(.*)')
       if covers(gate, queue, task, key) then
         local bucket = gate.keyed and key or ''
-        in_use[bucket] = (in_use[bucket] or 0) + turnstile.running[i + 1]
+        in_use[bucket] = (in_use[bucket] or 0) + usage.running[i + 1]
       end
     end
-    turnstile.in_use[gate.name] = in_use
+    usage.in_use[gate.name] = in_use
   end
   return in_use
 end
 
-local function meter_for(turnstile, gate, key)
+local function meter_for(usage, gate, key)
   local bucket = gate.keyed and key or ''
   local name = gate.name .. '\t' .. bucket
-  local meter = turnstile.meters[name]
+  local meter = usage.meters[name]
   if not meter then
     meter = {name = name, bucket = bucket, admitted = 0}
-    turnstile.meters[name] = meter
+    usage.meters[name] = meter
   end
   return meter
 end
 
 -- The first gate with no room, and when its rate has some, if that is what it lacks.
-local function obstacle(turnstile, gates, key)
+local function obstacle(usage, gates, key)
   for _, gate in ipairs(gates) do
-    local meter = meter_for(turnstile, gate, key)
+    local meter = meter_for(usage, gate, key)
     local cap = cap_for(gate, meter.bucket)
-    if cap and (running_behind(turnstile, gate)[meter.bucket] or 0) + meter.admitted >= cap then
+    if cap and (running_behind(usage, gate)[meter.bucket] or 0) + meter.admitted >= cap then
       return gate
     end
     if gate.rate then
@@ -103,19 +103,19 @@ local function obstacle(turnstile, gates, key)
   end
 end
 
-local function admit(turnstile, gates, key)
+local function admit(usage, gates, key)
   for _, gate in ipairs(gates) do
-    local meter = meter_for(turnstile, gate, key)
+    local meter = meter_for(usage, gate, key)
     meter.admitted = meter.admitted + 1
   end
 end
 
-local function record_spending(turnstile)
+local function record_spending(usage)
   local written = 0
-  for name, meter in pairs(turnstile.meters) do
+  for name, meter in pairs(usage.meters) do
     if meter.rated and meter.admitted > 0 then
       local steps = add_step(meter.steps, counts_until(meter.rated), meter.admitted)
-      local last_stop = struct.unpack(STEP, steps, #steps - STEP_SIZE + 1)
+      local last_stop = struct.unpack(LOG_STEP, steps, #steps - LOG_STEP_SIZE + 1)
       later('HSET', 'rates', name, struct.pack('>I4', meter.spent + meter.admitted) .. steps)
       later('ZADD', 'rate_ends', as_text(last_stop), name)
       written = written + 1

@@ -19,18 +19,20 @@ local function front_of(pair, key)
   return member ~= nil and string.sub(member, #key + 2) .. key
 end
 
--- Add a queued job with a key to its indexes, or remove it. This also ends the key's parking.
-local function index_keyed(command, pair, key, entry)
+-- Comes before any change to a key's queued jobs. Such a change also ends the key's parking.
+local function remember_front(pair, key)
   local lane = pair .. '\t' .. key
   if old_fronts[lane] == nil then old_fronts[lane] = front_of(pair, key) end
-  local member, stamp = key .. '\t' .. entry, string.sub(entry, 3, 16)
-  if command == 'ZADD' then
-    later('ZADD', 'keyed:' .. pair, '0', member)
-    later('ZADD', 'ages:' .. pair, '0', stamp)
-  else
-    later('ZREM', 'keyed:' .. pair, member)
-    later('ZREM', 'ages:' .. pair, stamp)
-  end
+end
+
+local function add_keyed(pair, key, entry)
+  later('ZADD', 'keyed:' .. pair, '0', key .. '\t' .. entry)
+  later('ZADD', 'ages:' .. pair, '0', string.sub(entry, 3, 16))
+end
+
+local function remove_keyed(pair, key, entry)
+  later('ZREM', 'keyed:' .. pair, key .. '\t' .. entry)
+  later('ZREM', 'ages:' .. pair, string.sub(entry, 3, 16))
 end
 
 local function write_fronts()
@@ -44,9 +46,10 @@ local function write_fronts()
   write_batches()
 end
 
-local function restock(pair, stocked)
+-- Keep `queues` and `tasks:<queue>` in step as a pair gains its first queued job or loses its last.
+local function list_pair(pair, has_jobs)
   local queue, task = string.match(pair, '(.*)\t(.*)')
-  if stocked then
+  if has_jobs then
     call('SADD', P .. 'tasks:' .. queue, task)
     call('ZADD', P .. 'queues', '0', queue)
   else
@@ -60,7 +63,7 @@ local function write_tally(name, field, change)
   local total = call('HINCRBY', P .. name, field, string.format('%d', change))
   if total == 0 then call('HDEL', P .. name, field) end
   if (total == 0 or total == change) and name == 'counts' and string.sub(field, 1, 1) == QUEUED then
-    restock(string.sub(field, 2), total > 0)
+    list_pair(string.sub(field, 2), total > 0)
   end
 end
 
@@ -90,6 +93,10 @@ local function tally_running(worker, pair, lane, change)
   tally('loads', worker, change)
 end
 
+local function ending_of(job)
+  return (struct.unpack('>I2c0', job.outcome))
+end
+
 local function leave(job)
   local state, pair = job.state, job.queue .. '\t' .. job.task
   if state == RUNNING then
@@ -101,14 +108,15 @@ local function leave(job)
   if state == QUEUED and job.key == '' then
     later('ZREM', 'queued:' .. pair, entry_of(job.packed, job.seq))
   elseif state == QUEUED then
-    index_keyed('ZREM', pair, job.key, entry_of(job.packed, job.seq))
+    remember_front(pair, job.key)
+    remove_keyed(pair, job.key, entry_of(job.packed, job.seq))
   elseif state == SCHEDULED then
     local stamp = string.sub(job.packed, -12, -5) .. job.seq
     later('ZREM', 'due', stamp)
     later('ZREM', 'scheduled:' .. pair, stamp)
     later('SREM', 'retrying:' .. pair, job.seq)
   elseif state ~= WAITING then
-    later('ZREM', 'ended:' .. state .. pair, string.sub(job.outcome, 1, 14))
+    later('ZREM', 'ended:' .. state .. pair, ending_of(job))
   end
 end
 
@@ -127,14 +135,15 @@ local function enter(job, status)
   if state == QUEUED and job.key == '' then
     later('ZADD', 'queued:' .. pair, '0', entry_of(job.packed, job.seq))
   elseif state == QUEUED then
-    index_keyed('ZADD', pair, job.key, entry_of(job.packed, job.seq))
+    remember_front(pair, job.key)
+    add_keyed(pair, job.key, entry_of(job.packed, job.seq))
   elseif state == SCHEDULED then
     local stamp = string.sub(job.packed, -12, -5) .. job.seq
     later('ZADD', 'due', '0', stamp)
     later('ZADD', 'scheduled:' .. pair, '0', stamp)
     if status.started then later('SADD', 'retrying:' .. pair, job.seq) end
   else
-    later('ZADD', 'ended:' .. state .. pair, '0', string.sub(job.outcome, 1, 14))
+    later('ZADD', 'ended:' .. state .. pair, '0', ending_of(job))
   end
 end
 
@@ -143,7 +152,7 @@ local function store_job(job, status)
   later('HSET', 'jobs', job.seq, job.packed)
   if status.outcome then
     local outcome = ARGV[status.outcome]
-    job.outcome = string.sub(outcome, 1, 8) .. job.seq .. string.sub(outcome, 15)
+    job.outcome = string.sub(outcome, 1, 10) .. job.seq .. string.sub(outcome, 17)
     later('HSET', 'outcomes', job.seq, job.outcome)
   end
   if status.long_args then later('HSET', 'args', job.seq, ARGV[status.long_args]) end

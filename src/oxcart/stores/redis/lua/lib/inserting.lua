@@ -2,7 +2,7 @@
 -- New jobs come as `ids` and `lanes`, with their packed forms in ARGV from `first` on.
 -- `statuses` has an item for each one that is more than a plain queued job with no key.
 
-local function open_shelf(lane)
+local function open_group(lane)
   local pair = string.sub(lane, 1, -2)
   return {pair = pair, cell = cell_for(QUEUED, pair), entries = batch('ZADD', 'queued:' .. pair),
     count = 0}
@@ -19,7 +19,7 @@ local function insert_jobs(new, taken, count)
   if count == 0 then return end
   local new_ids, lanes, statuses, first = new.ids, new.lanes, new.statuses, new.first - 1
   local pack, argv = struct.pack, ARGV
-  local ids, jobs, shelves, named, stored = {}, {}, {}, 0, 0
+  local ids, jobs, groups, named, stored = {}, {}, {}, 0, 0
   local n = reserve(count)
   for i = 1, #lanes do
     if not taken[i] then
@@ -30,24 +30,24 @@ local function insert_jobs(new, taken, count)
       if statuses[i] then
         insert_special(id, lane, packed, seq, n, statuses[i])
       else
-        local shelf = shelves[lane]
-        if not shelf then
-          shelf = open_shelf(lane)
-          shelves[lane] = shelf
+        local group = groups[lane]
+        if not group then
+          group = open_group(lane)
+          groups[lane] = group
         end
-        local entries = shelf.entries
+        local entries = group.entries
         local length = #entries
         entries[length + 1] = '0'
         entries[length + 2] = entry_of(packed, seq)
         jobs[stored + 1] = seq
         jobs[stored + 2], stored = packed, stored + 2
-        shelf.count = shelf.count + 1
-        set_cell(n, shelf.cell)
+        group.count = group.count + 1
+        set_cell(n, group.cell)
       end
     end
   end
-  for _, shelf in pairs(shelves) do
-    tally('counts', QUEUED .. shelf.pair, shelf.count)
+  for _, group in pairs(groups) do
+    tally('counts', QUEUED .. group.pair, group.count)
     hints.jobs = true
   end
   write_many('HSET', 'ids', ids)

@@ -4,14 +4,27 @@
 --   edits, id, queue, task, key, args, options, ledger, run_at, created_at, place
 --
 -- `place` is the job's entry without the seq. Claiming and ending a job leave all of it alone.
+-- `args` longer than INLINE are kept in a hash of their own, and packed as empty.
 
--- Longer `args` are kept in a hash of their own, and packed as empty.
-local INLINE = 1024
 local STATE_NUMBERS = {W = 0, S = 1, Q = 2, R = 3, C = 4, F = 5, X = 6}
 
 local function read_hold(hold)
   local _, worker, lane = struct.unpack('>dI2c0I2c0', hold)
   return worker, lane
+end
+
+local function set_note(id, key, value)
+  later('HSET', 'notes:' .. id, key, value)
+  later('HSET', 'noted', id, '')
+end
+
+-- The seqs of the jobs that exist among `ids`, and their places in it.
+local function find_ids(ids)
+  local seqs, places = {}, {}
+  for i, seq in ipairs(read_many('ids', ids)) do
+    if seq then seqs[#seqs + 1], places[#places + 1] = seq, i end
+  end
+  return seqs, places
 end
 
 -- Load the jobs with these seqs, all of which exist.

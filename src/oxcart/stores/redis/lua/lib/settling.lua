@@ -1,22 +1,23 @@
 -- uses: edits
 -- Applying a worker's moves to the jobs that it still holds.
 
+-- The jobs that one claim took from one lane share a hold, and are counted together.
 local function open_group(hold, state)
   local worker, lane = read_hold(hold)
   if worker ~= request.worker then return false end
   local pair = string.match(lane, '(.*)\t')
   return {pair = pair, lane = lane, cell = cell_for(state, pair), count = 0,
-    stamps = batch('ZADD', 'ended:' .. state .. pair)}
+    endings = batch('ZADD', 'ended:' .. state .. pair)}
 end
 
--- The usual move only ends a job. It comes as its outcome alone, in ARGV from `first` to `last`.
-local function end_jobs(state, first, last)
+-- The usual move only ends a job. It comes as its outcome alone, in ARGV from `first` on.
+local function end_jobs(state, first, count)
   local sub, decode, argv = string.sub, struct.unpack, ARGV
   local seqs = {}
-  for i = first, last do seqs[i - first + 1] = sub(argv[i], 9, 14) end
+  for i = 1, count do seqs[i] = sub(argv[first + i - 1], 11, 16) end
   local holds, watched = read_many('holds', seqs), read_rare('watched', seqs)
   local groups, released, outcomes, ended = {}, {}, {}, 0
-  for i = 1, #seqs do
+  for i = 1, count do
     local hold = holds[i]
     local group = hold and groups[hold]
     if group == nil then
@@ -24,13 +25,13 @@ local function end_jobs(state, first, last)
       groups[hold] = group
     end
     if group then
-      local seq, outcome, stamps = seqs[i], argv[first + i - 1], group.stamps
-      local length = #stamps
+      local seq, outcome, endings = seqs[i], argv[first + i - 1], group.endings
+      local length = #endings
       ended, group.count = ended + 1, group.count + 1
       released[ended], outcomes[ended * 2 - 1] = seq, seq
       outcomes[ended * 2] = outcome
-      stamps[length + 1] = '0'
-      stamps[length + 2] = sub(outcome, 1, 14)
+      endings[length + 1] = '0'
+      endings[length + 2] = decode('>I2c0', outcome)
       set_cell(decode('>I6', seq), group.cell)
       if watched[i] then add_notice(watched[i]) end
     end
