@@ -59,9 +59,9 @@ def test_enqueue_many_goes_past_one_chunk(any_app):
     assert any_app.list_jobs(limit=1)[0].args == {"value": 10_000}
 
 
-@pytest.mark.parametrize("count", [2, 10_001])
-def test_one_rejected_job_keeps_all_out(app, count):
-    echo = declare_echo(app)
+@pytest.mark.parametrize("count", [10_000, 10_001])
+def test_one_rejected_job_keeps_all_out(any_app, count):
+    app, echo = any_app, declare_echo(any_app)
     app.pause(queue="closed", mode="reject")
     jobs = [echo.prepare() for _ in range(count - 1)] + [echo.using(queue="closed").prepare()]
     with pytest.raises(Paused):
@@ -131,3 +131,10 @@ def test_send_checks_and_converts_for_a_task_that_it_knows(app):
             app.send("remind", args)
     with pytest.raises(ConfigurationError, match="did you mean 'queue'"):
         app.send("unknown", qeue="mail")
+
+
+def test_send_leaves_defaults_to_the_handler(app):
+    unstorable = object()
+    task = app.task(lambda first, second=unstorable, /: second is unstorable, name="defaulted")
+    with app.worker():
+        assert app.send(task.name, {"first": 1}).result(WAIT) is True

@@ -182,3 +182,15 @@ def test_a_job_from_as_completed_still_has_its_result_after_a_purge(app):
     with app.worker():
         (ended,) = app.as_completed([job], WAIT)
     assert (app.purge(), ended.result()) == (1, 7)
+
+
+def test_on_done_hears_of_jobs_that_end_without_running(any_app):
+    stage, told = declare_stage(any_app), queue.SimpleQueue()
+    stage.broken.add("parent")
+    child = stage.using(depends_on=[stage.enqueue("parent")], on_parent_failure="fail").enqueue("")
+    expiring = stage.using(queue="unserved", expires=0.01).enqueue("")
+    for job in (child, expiring):
+        job.on_done(told.put)
+    with any_app.worker(queues="default"):
+        heard = {info.id: info.state for info in (told.get(timeout=WAIT) for _ in range(2))}
+    assert heard == {child.id: "failed", expiring.id: "cancelled"}

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -38,6 +39,10 @@ def test_outcomes_reached_during_an_outage_are_recorded_and_not_rerun(server, pr
     busy = project.worker("--lease", LEASE)
     jobs = enqueue(shop, range(2), held=True)
     project.await_notes("start", 2)
+    # These have begun to wait by the time that another worker has started.
+    waiters = ThreadPoolExecutor()
+    waits = [waiters.submit(wait, 60) for wait in (jobs[0].result, shop.app.join)]
+    waiters.shutdown(wait=False)
     idle = project.worker("--lease", LEASE)
 
     server.crash()
@@ -51,6 +56,7 @@ def test_outcomes_reached_during_an_outage_are_recorded_and_not_rerun(server, pr
         server.start()
 
     assert_each_ran_once(project, jobs)
+    assert [wait.result() for wait in waits] == [0, None]
     assert busy.stop() == 0
     assert_each_ran_once(project, jobs + enqueue(shop, range(2, 6)))
     assert idle.stop() == 0

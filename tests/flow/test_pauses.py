@@ -1,5 +1,7 @@
 """Pausing queues and tasks across several workers, on every store."""
 
+from contextlib import closing
+
 import pytest
 
 from oxcart import App, ConfigurationError, Paused, State
@@ -110,3 +112,30 @@ def test_blocked_by_names_what_is_lacking(url):
 def test_a_bad_pause_is_refused(arguments, cause):
     with pytest.raises(ConfigurationError, match=cause):
         App("shop", "memory://").pause(**arguments)
+
+
+def test_an_app_that_lacks_the_task_pauses_it_as_its_workers_declare(shared_url):
+    with closing(App("shop", shared_url)) as app, closing(App("shop", shared_url)) as stranger:
+        new = app.task(lambda: None, name="new", aliases=["old"], when_paused="reject")
+        stranger.pause(task="new")
+        job = stranger.send("old")
+        with app.worker():
+            assert job.info().blocked_by == "task 'new' is paused"
+            stranger.join(30)
+            stranger.pause(task="new")
+            with pytest.raises(Paused):
+                new.enqueue()
+        assert job.info().state == State.QUEUED
+
+
+def test_a_skipped_job_counts_as_cancelled_and_holds_no_unique_key(url):
+    with closing(App("shop", url)) as app:
+        work = app.task(lambda: None, name="work")
+        once = work.using(queue="skipping", unique="key")
+        app.pause(queue="skipping", mode="skip")
+        parent = once.prepare()
+        child = work.using(depends_on=[parent], on_parent_failure="fail").prepare()
+        jobs = app.enqueue_many([parent, child])
+        assert [job.info().state for job in jobs] == [State.CANCELLED, State.FAILED]
+        app.resume(queue="skipping")
+        assert once.enqueue().is_new

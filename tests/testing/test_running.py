@@ -231,3 +231,14 @@ def test_misuse_is_refused(app):
         pass
     with pytest.raises(oxcart.ConfigurationError, match=r"takes an oxcart\.App"):
         Harness("shop:app")
+
+
+def test_on_done_has_been_called_when_drain_returns(app, harness):
+    told, work = [], app.task(lambda: None, name="work")
+    job = work.enqueue()
+    with app.batch() as batch:
+        batch.add(work.prepare())
+    job.on_done(told.append)
+    batch.on_done(told.append)
+    harness.drain()
+    assert {info.id for info in told} == {job.id, batch.id}

@@ -138,7 +138,8 @@ def test_processes_and_the_process_executor_use_children(project):
         assert shop.plain.enqueue().result(timeout=30) not in (plain, isolated)
 
 
-def test_children_reach_a_memory_store(project):
+@pytest.mark.parametrize("private_url", ["memory://", "sqlite:///:memory:"])
+def test_children_reach_a_memory_store(project, private_url):
     source = """
         @app.task
         def count_down(n):
@@ -146,7 +147,7 @@ def test_children_reach_a_memory_store(project):
             child = count_down.enqueue(n - 1).id if n else None
             return context().step("saved", lambda: (os.getpid(), child))
     """
-    shop = project.create(source, "memory://")
+    shop = project.create(source, private_url)
     with shop.app.worker(processes=2):
         pid, child = shop.count_down.enqueue(5).result(timeout=30)
         shop.app.join(timeout=30)

@@ -183,3 +183,40 @@ def test_async_jobs_may_use_timeouts_and_task_groups_of_their_own(project):
     jobs = shop.app.enqueue_many(shop.impatient.prepare(n) for n in range(200))
     project.worker()
     assert results(jobs) == [job.id for job in jobs]
+
+
+def test_the_end_of_the_grace_reaches_each_kind_of_handler(project):
+    shop = project.create(OBEDIENT)
+    worker = project.worker("--grace", 0)
+    for task in (shop.in_process, shop.on_loop, shop.in_thread):
+        task.enqueue()
+    project.await_notes("start", 3)
+    assert worker.stop() == 0
+    assert {(note.how, note.flag) for note in project.notes("stopped")} == EVERY_WAY
+
+
+def test_instances_of_classes_reach_a_runner_and_come_back(project):
+    shop = project.create("""
+        import dataclasses, enum, msgspec, pydantic
+
+        class Size(enum.Enum):
+            SMALL = 1
+
+        @dataclasses.dataclass
+        class Box:
+            size: Size
+
+        class Line(msgspec.Struct):
+            box: Box
+
+        class Login(pydantic.BaseModel):
+            password: pydantic.SecretStr
+
+        @app.task
+        def pack(line: Line, login: Login) -> tuple[Size, Line, Login]:
+            return line.box.size, line, login
+    """)
+    line, login = shop.Line(shop.Box(shop.Size.SMALL)), shop.Login(password="hunter2")
+    project.worker("--processes", 1)
+    job = shop.pack.enqueue(line, login)
+    assert job.result(timeout=30) == job.info().result == (shop.Size.SMALL, line, login)
