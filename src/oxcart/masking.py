@@ -77,11 +77,21 @@ def _masked(data: Any, echoes: Sequence[str]) -> Any:
         }
     if isinstance(data, list):
         return [data[0], MASK] if _is_secret_pair(data) else [_masked(i, echoes) for i in data]
-    if isinstance(data, str):
-        for secret in echoes:
-            data = data.replace(secret, MASK)
-        return mask_text(data)
-    return data
+    return _masked_string(data, echoes) if isinstance(data, str) else data
+
+
+def _masked_string(text: str, echoes: Sequence[str]) -> str:
+    with suppress(ValueError, RecursionError):
+        if (inner := _json_in(text)) and (masked := _masked(inner, echoes)) != inner:
+            text = json.dumps(masked, separators=(",", ":"))
+    for secret in echoes:
+        text = text.replace(secret, MASK)
+    return mask_text(text)
+
+
+def _json_in(text: str) -> Any:
+    """The JSON inside a string, such as the body of a webhook delivery."""
+    return json.loads(text) if text.startswith(("{", "[")) else None
 
 
 def _secrets_in(data: Any, is_named_secret: bool = False) -> Iterator[str]:
@@ -97,15 +107,15 @@ def _secrets_in(data: Any, is_named_secret: bool = False) -> Iterator[str]:
         yield from _spellings(data)
     elif is_named_secret and isinstance(data, int) and data >= _SMALLEST_ECHO:
         yield str(data)
-    elif isinstance(data, str) and data.startswith("{"):
-        # JSON inside a string, such as the body of a webhook delivery.
+    elif isinstance(data, str):
         with suppress(ValueError, RecursionError):
-            yield from _secrets_in(json.loads(data))
+            yield from _secrets_in(_json_in(data))
 
 
 def _spellings(secret: str) -> set[str]:
     """As an error may repeat it: quoted by Python or JSON, or without a header's scheme."""
-    spellings = {secret, repr(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]}
+    quoted = repr(secret), json.dumps(secret), json.dumps(secret, ensure_ascii=False)
+    spellings = {secret, *(text[1:-1] for text in quoted)}
     if credentials := _CREDENTIALS.fullmatch(secret):
         spellings.add(credentials[1])
     with suppress(ValueError):  # Bytes arrive here in base64.

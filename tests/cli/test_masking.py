@@ -55,6 +55,7 @@ def test_secrets_are_hidden_at_any_depth_and_where_they_are_repeated():
     ("secret", "echo"),
     [
         ("back\\slash\n", r"back\\slash\n"),
+        ("pässwort", r"p\u00e4sswort"),
         ("Bearer abcdef123", "abcdef123"),
         (4242424242424242, "4242424242424242"),
     ],
@@ -78,6 +79,7 @@ def test_a_count_of_tokens_is_no_secret():
 def test_a_secret_inside_json_text_is_masked():
     body = '{"data":{"access_token":"hunter2\\"hunter2","amount":50}}'
     assert mask({"body": body}) == {"body": '{"data":{"access_token":"***","amount":50}}'}
+    assert mask('[{"password": "hunter2"}]') == '[{"password":"***"}]'
 
 
 def test_a_short_secret_inside_json_text_is_masked_too():
