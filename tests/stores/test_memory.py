@@ -1,5 +1,6 @@
 """What the memory store does beyond the contract."""
 
+import math
 import multiprocessing
 import random
 import tracemalloc
@@ -9,6 +10,7 @@ import pytest
 from oxcart.errors import ConfigurationError, StoreError
 from oxcart.model import Edge, Gate, JobFilter, State
 from oxcart.stores.memory import MemoryStore, from_url, sortedlist
+from oxcart.stores.memory.tables import Edges
 from oxcart.testing.contract.rig import START, Rig, SetClock, ids, job, job_in, jobs, move
 
 
@@ -111,14 +113,15 @@ def test_the_index_agrees_with_a_plain_list(seed, monkeypatch):
         new = {(pick.randrange(300),) for _ in range(pick.choice([0, 1, 2, 12]))} - set(plain)
         index.update(list(new))
         plain = sorted([*plain, *new])
-        for item in pick.sample(plain, min(len(plain), 2)):
-            index.remove(item)
-            plain.remove(item)
+        gone = pick.choice([plain[:2], pick.sample(plain, min(len(plain), 2))])
+        index.remove_all(gone)
+        plain = [item for item in plain if item not in gone]
         count = pick.choice([0] * 20 + [1, 5, len(plain)]) if len(plain) >= 5 else 0
         index.remove_first(count)
         del plain[:count]
         bound = (pick.randrange(300),)
-        assert (list(index), bool(index)) == (plain, bool(plain))
+        assert (list(index), bool(index), len(index)) == (plain, bool(plain), len(plain))
+        assert index.count_below(bound) == sum(item < bound for item in plain)
         assert list(index.since(bound)) == [item for item in plain if item >= bound]
 
 
@@ -161,3 +164,27 @@ def test_an_old_job_that_is_still_needed_costs_no_newer_one_its_place():
     rig.put(job_in(State.COMPLETED, "parent", ended_at=0.0), job_in(State.COMPLETED, "newest"))
     rig.apply(inserts=[job("child")], edges=[Edge("parent", "child")])
     assert rig.store.trim(START + 1, 10) == 0
+    rig.update("child", state=State.CANCELLED, ended_at=START + 1)
+    assert rig.store.trim(START + 9, 10) == 2
+    assert ids(rig.all_rows()) == ["child"]
+
+
+def test_a_purge_looks_at_a_needed_parent_only_once(monkeypatch):
+    rig = opened()
+    rig.put(job_in(State.COMPLETED, "parent"))
+    rig.apply(inserts=[job("child")], edges=[Edge("parent", "child")])
+    assert rig.store.purge(JobFilter(), START + 1, 10) == 0
+    monkeypatch.setattr(Edges, "children", lambda *_: pytest.fail("it looked again"))
+    assert rig.store.purge(JobFilter(), START + 1, 10) == 0
+
+
+def test_exact_rates_free_up_just_as_their_window_ends():
+    rig = opened(exact_rates=True)
+    gate = Gate("g", queue="q", rate=1, window=1000)
+    rig.put(*jobs("j", 2))
+    rig.clock.advance(0.5)
+    assert rig.claim(gate) == ["j0"]
+    assert rig.store.rate_expiry() == START + 1000.5
+    rig.clock.advance(1000)
+    assert rig.store.rate_expiry() == math.inf
+    assert rig.claim(gate) == ["j1"]

@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -23,10 +23,13 @@ RECHECK = 0.1
 RATE_STEPS = 500
 """Claims stop counting in this many steps a window, which bounds the size of a rate's log."""
 
+_Head = tuple[Entry, str, str, Iterator[Entry] | None, Iterator[tuple[Entry, str]] | None]
+"""(a lane's next job, task, key, the rest of the lane if it is open, the task's later keys)"""
+
 _size = itemgetter(3)
 
 
-class Shelf(Protocol):
+class ClaimView(Protocol):
     """A store's queued jobs and rate logs, seen from inside one claim."""
 
     def stocked(self) -> Mapping[str, Collection[str]]:
@@ -35,11 +38,11 @@ class Shelf(Protocol):
     def lane(self, queue: str, task: str, key: str, expected: int) -> Iterator[Entry]:
         """A lane's jobs in order, read lazily. About `expected` of them will be needed."""
 
-    def keys(self, queue: str, task: str) -> Iterator[tuple[Entry, str]]:
+    def keys(self, queue: str, task: str) -> Iterator[tuple[Entry, str]] | None:
         """The first job of each keyed lane that is not parked, in order, read lazily."""
 
     def running(self) -> Mapping[Lane, int]:
-        """How many jobs of each lane are running."""
+        """How many jobs of each lane are running. Lanes that no gate covers may be left out."""
 
     def spent(self, gate: str, key: str) -> tuple[int, float]:
         """How many claims still count against a rate, and when the first of them stops."""
@@ -70,167 +73,195 @@ def covers(gate: Gate, queue: str, task: str, key: str) -> bool:
     return (gate.queue == queue or task in gate.tasks) and (bool(key) or not gate.keyed)
 
 
-def gates_to_pass(gates: Sequence[Gate], queue: str, task: str, key: str) -> list[Gate]:
-    if not key and any(gate.keyed and task in gate.tasks for gate in gates):
-        return []
-    return [gate for gate in gates if covers(gate, queue, task, key)]
-
-
-def choose(shelf: Shelf, want: Want, gates: Sequence[Gate], now: float) -> Choice:
+def choose(
+    view: ClaimView, want: Want, gates: Sequence[Gate], now: float, exact_rates: bool = False
+) -> Choice:
     """Pick the jobs for `want` and spend their rates. The store then marks them as running."""
-    picker = _Picker(shelf, want, gates, now)
-    stocked = shelf.stocked()
-    more = any(
-        picker.take_from(queue, [task for task in stocked[queue] if task in want.tasks])
-        for queue in queues_in_turn(stocked, want)
-    )
-    picker.turnstile.record_spending()
-    return Choice(picker.entries, more, picker.retry_at)
+    return _Chooser(view, want, gates, now, exact_rates).choose()
 
 
-class _Turnstile:
-    """The room left at each gate, as one claim uses it up."""
+class _Room:
+    """The room left at one gate, as one claim uses it up."""
 
-    def __init__(self, shelf: Shelf, now: float) -> None:
-        self._shelf = shelf
-        self._now = now
-        self._running: Mapping[Lane, int] | None = None
-        self._in_use: dict[str, Counter[str]] = {}
-        self._spent: dict[tuple[str, str], tuple[int, float]] = {}
-        self._admitted: dict[tuple[str, str], int] = defaultdict(int)
-        self._rated: dict[str, Gate] = {}
+    def __init__(
+        self, gate: Gate, view: ClaimView, running: Mapping[Lane, int], counts_until: float
+    ) -> None:
+        self.gate = gate
+        self._view = view
+        self._counts_until = counts_until
+        self._running: dict[str, int] = {}
+        self._admitted: dict[str, int] = {}
+        self._spent: dict[str, tuple[int, float]] = {}
+        for (queue, task, key), jobs in running.items():
+            if covers(gate, queue, task, key):
+                bucket = key if gate.keyed else ""
+                self._running[bucket] = self._running.get(bucket, 0) + jobs
 
-    def obstacle(self, gates: Sequence[Gate], key: str) -> tuple[Gate, float | None] | None:
-        """The first gate with no room, and when its rate has some, if that is what it lacks."""
-        for gate in gates:
-            bucket = key if gate.keyed else ""
-            admitted = self._admitted.get((gate.name, bucket), 0)
-            cap = _cap(gate, bucket)
-            if cap is not None and self._using(gate).get(bucket, 0) + admitted >= cap:
-                return gate, None
-            if gate.rate is not None:
-                if (gate.name, bucket) not in self._spent:
-                    self._spent[gate.name, bucket] = self._shelf.spent(gate.name, bucket)
-                    self._rated[gate.name] = gate
-                spent, first_stop = self._spent[gate.name, bucket]
-                if spent + admitted >= gate.rate:
-                    return gate, first_stop if spent else self._counts_until(gate)
-        return None
+    def is_full(self, key: str) -> bool:
+        bucket = key if self.gate.keyed else ""
+        cap = self.gate.key_caps.get(bucket, self.gate.concurrency)
+        in_use = self._running.get(bucket, 0) + self._admitted.get(bucket, 0)
+        return cap is not None and in_use >= cap
 
-    def admit(self, gates: Sequence[Gate], key: str) -> None:
-        for gate in gates:
-            self._admitted[gate.name, key if gate.keyed else ""] += 1
+    def rate_frees_at(self, key: str, rate: int) -> float | None:
+        """`None` if the rate has room now."""
+        bucket = key if self.gate.keyed else ""
+        if bucket not in self._spent:
+            self._spent[bucket] = self._view.spent(self.gate.name, bucket)
+        spent, first_stop = self._spent[bucket]
+        if spent + self._admitted.get(bucket, 0) < rate:
+            return None
+        return first_stop if spent else self._counts_until
+
+    def admit(self, key: str) -> None:
+        bucket = key if self.gate.keyed else ""
+        self._admitted[bucket] = self._admitted.get(bucket, 0) + 1
 
     def record_spending(self) -> None:
-        for (name, bucket), claims in self._admitted.items():
-            if gate := self._rated.get(name):
-                self._shelf.spend(name, bucket, claims, self._counts_until(gate))
-
-    def _counts_until(self, gate: Gate) -> float:
-        step = gate.window / RATE_STEPS
-        return math.ceil((self._now + gate.window) / step) * step
-
-    def _using(self, gate: Gate) -> Counter[str]:
-        if gate.name not in self._in_use:
-            if self._running is None:
-                self._running = self._shelf.running()
-            in_use = self._in_use[gate.name] = Counter()
-            for (queue, task, key), jobs in self._running.items():
-                if covers(gate, queue, task, key):
-                    in_use[key if gate.keyed else ""] += jobs
-        return self._in_use[gate.name]
+        if self.gate.rate is not None:
+            for bucket, claims in self._admitted.items():
+                self._view.spend(self.gate.name, bucket, claims, self._counts_until)
 
 
-class _Head(NamedTuple):
-    """The next job of a lane. A keyed lane's first job also brings the keys that follow it."""
-
-    entry: Entry
-    task: str
-    key: str
-    rest: Iterator[Entry] | None
-    later_keys: Iterator[tuple[Entry, str]] | None = None
-
-
-class _Picker:
-    def __init__(self, shelf: Shelf, want: Want, gates: Sequence[Gate], now: float) -> None:
-        self.entries: list[Entry] = []
-        self.retry_at: float | None = None
-        self.turnstile = _Turnstile(shelf, now)
-        self._shelf = shelf
+class _Chooser:
+    def __init__(
+        self, view: ClaimView, want: Want, gates: Sequence[Gate], now: float, exact_rates: bool
+    ) -> None:
+        self._view = view
         self._want = want
-        # Shared gates come first, so that a full one closes all of a task's keys in one step.
-        self._gates = sorted(gates, key=lambda gate: gate.keyed)
+        self._gates = gates
         self._now = now
+        self._exact_rates = exact_rates
+        self._rooms: dict[str, _Room] = {}
+        self._rooms_to_pass: dict[tuple[str, str, bool], list[_Room]] = {}
+        self._entries: list[Entry] = []
         self._bytes = 0
+        self._retry_at: float | None = None
 
-    def take_from(self, queue: str, tasks: Sequence[str]) -> bool:
+    def choose(self) -> Choice:
+        stocked, more = self._view.stocked(), False
+        for queue in queues_in_turn(stocked, self._want):
+            tasks = self._want.tasks.intersection(stocked[queue])
+            if tasks and (more := self._take_from(queue, tasks)):
+                break
+        for room in self._rooms.values():
+            room.record_spending()
+        return Choice(self._entries, more, self._retry_at)
+
+    def _take_from(self, queue: str, tasks: Collection[str]) -> bool:
         """Take jobs from one queue. Says whether the claim ended with a job to spare."""
-        if not tasks:
-            return False
-        expected = (self._want.count - len(self.entries)) // len(tasks) + 1
-        lanes = {task: self._shelf.lane(queue, task, "", expected) for task in tasks}
+        expected = (self._want.count - len(self._entries)) // len(tasks) + 1
+        plain: dict[str, Iterator[Entry]] = {}
         heads: list[_Head] = []
         for task in tasks:
-            _push_next_key(heads, task, self._shelf.keys(queue, task))
-        if not heads and not any(gates_to_pass(self._gates, queue, task, "") for task in tasks):
-            return self._take_all(heapq.merge(*lanes.values()) if tasks[1:] else lanes[tasks[0]])
-        for task, lane in lanes.items():
-            if first := next(lane, None):
-                heapq.heappush(heads, _Head(first, task, "", lane))
-        return self._take_gated(queue, heads)
+            lane = self._view.lane(queue, task, "", expected)
+            if self._gates and self._gates_to_pass(queue, task, ""):
+                _push_next_job(heads, task, "", lane)
+            else:
+                plain[task] = lane
+            if keys := self._view.keys(queue, task):
+                _push_next_key(heads, task, keys)
+        # When all else is held back, the plain lanes can be taken in bulk.
+        if not self._advance(queue, heads):
+            return self._take_plain(list(plain.values()))
+        for task, lane in plain.items():
+            _push_next_job(heads, task, "", lane)
+        return self._take_one_by_one(queue, heads)
 
-    def _take_all(self, entries: Iterable[Entry]) -> bool:
-        room = self._want.count - len(self.entries)
-        found = list(islice(entries, room + 1))
+    def _take_plain(self, lanes: Sequence[Iterator[Entry]]) -> bool:
+        room = self._want.count - len(self._entries)
+        found = list(islice(lanes[0] if len(lanes) == 1 else heapq.merge(*lanes), room + 1))
         taken = found[:room]
-        if self._bytes + sum(map(_size, taken)) >= CLAIM_BYTES:
+        size = sum(map(_size, taken))
+        if self._bytes + size >= CLAIM_BYTES:
             before = accumulate(map(_size, taken), initial=self._bytes)
-            taken = [e for e, size in zip(taken, before, strict=False) if size < CLAIM_BYTES]
-        self._bytes += sum(map(_size, taken))
-        self.entries += taken
+            taken = [e for e, so_far in zip(taken, before, strict=False) if so_far < CLAIM_BYTES]
+        self._bytes += size
+        self._entries += taken
         return len(found) > len(taken)
 
-    def _take_gated(self, queue: str, heads: list[_Head]) -> bool:
-        covering: dict[tuple[str, bool], list[Gate]] = {}
-        while heads:
+    def _take_one_by_one(self, queue: str, heads: list[_Head]) -> bool:
+        count, free = self._want.count, min(self._want.free, self._want.count)
+        while self._advance(queue, heads):
             entry, task, key, rest, later_keys = heapq.heappop(heads)
-            if (gates := covering.get((task, bool(key)))) is None:
-                gates = gates_to_pass(self._gates, queue, task, key)
-                covering[task, bool(key)] = gates
-            obstacle = self.turnstile.obstacle(gates, key)
-            if later_keys and (obstacle is None or obstacle[0].keyed):
-                _push_next_key(heads, task, later_keys)
-            if obstacle:
-                self._hold_back((queue, task, key), *obstacle)
-                continue
-            room = min(self._want.free, self._want.count) if gates else self._want.count
-            if len(self.entries) >= room or self._bytes >= CLAIM_BYTES:
+            rooms = self._rooms_to_pass[queue, task, key != ""]
+            if len(self._entries) >= (free if rooms else count) or self._bytes >= CLAIM_BYTES:
                 return True
-            self.turnstile.admit(gates, key)
-            self.entries.append(entry)
+            self._entries.append(entry)
             self._bytes += entry[3]
-            if rest is None:
-                if any(gate.keyed and _cap(gate, key) == 1 for gate in gates):
-                    self._retry_by(self._now + RECHECK)
-                    continue
-                rest = islice(self._shelf.lane(queue, task, key, 2), 1, None)
-            if following := next(rest, None):
-                heapq.heappush(heads, _Head(following, task, key, rest))
+            for room in rooms:
+                room.admit(key)
+            if later_keys:
+                _push_next_key(heads, task, later_keys)
+            # Most keys have one job and room for one, so their lanes are not worth opening.
+            if rest is None and rooms and rooms[-1].is_full(key):
+                self._retry_by(self._now + RECHECK)
+            else:
+                rest = rest or islice(self._view.lane(queue, task, key, 2), 1, None)
+                _push_next_job(heads, task, key, rest)
         return False
 
-    def _hold_back(self, lane: Lane, gate: Gate, rate_frees_at: float | None) -> None:
-        if rate_frees_at is not None and gate.keyed:
-            self._shelf.park(lane, rate_frees_at)
-        self._retry_by(rate_frees_at or self._now + RECHECK)
+    def _advance(self, queue: str, heads: list[_Head]) -> bool:
+        """Drop the first heads while gates hold them back. Says whether any is left."""
+        while heads:
+            _, task, key, _, later_keys = heads[0]
+            gate = self._obstacle(queue, task, key)
+            if gate is None:
+                return True
+            heapq.heappop(heads)
+            if later_keys and gate.keyed:
+                _push_next_key(heads, task, later_keys)
+        return False
+
+    def _obstacle(self, queue: str, task: str, key: str) -> Gate | None:
+        """The first gate that holds a lane back. Also notes when to look at the lane again."""
+        rooms = self._rooms_to_pass.get((queue, task, key != ""))
+        if rooms is None:
+            rooms = [self._room_at(gate) for gate in self._gates_to_pass(queue, task, key)]
+            self._rooms_to_pass[queue, task, key != ""] = rooms
+        for room in rooms:
+            gate = room.gate
+            if room.is_full(key):
+                self._retry_by(self._now + RECHECK)
+                return gate
+            if gate.rate is not None and (frees_at := room.rate_frees_at(key, gate.rate)):
+                if gate.keyed:
+                    self._view.park((queue, task, key), frees_at)
+                self._retry_by(frees_at)
+                return gate
+        return None
+
+    def _gates_to_pass(self, queue: str, task: str, key: str) -> list[Gate]:
+        """Keyed gates come last, so that a full shared one closes all of a task's keys at once."""
+        if not key and any(gate.keyed and task in gate.tasks for gate in self._gates):
+            return []
+        covering = [gate for gate in self._gates if covers(gate, queue, task, key)]
+        return sorted(covering, key=lambda gate: gate.keyed)
+
+    def _room_at(self, gate: Gate) -> _Room:
+        if gate.name not in self._rooms:
+            running = self._running if gate.concurrency or gate.key_caps else {}
+            until = self._now + gate.window
+            if gate.window and not self._exact_rates:
+                step = gate.window / RATE_STEPS
+                until = math.ceil(until / step) * step
+            self._rooms[gate.name] = _Room(gate, self._view, running, until)
+        return self._rooms[gate.name]
+
+    @cached_property
+    def _running(self) -> Mapping[Lane, int]:
+        return self._view.running()
 
     def _retry_by(self, time: float) -> None:
-        self.retry_at = time if self.retry_at is None else min(self.retry_at, time)
+        if self._retry_at is None or time < self._retry_at:
+            self._retry_at = time
 
 
-def _cap(gate: Gate, key: str) -> int | None:
-    return gate.key_caps.get(key, gate.concurrency)
+def _push_next_job(heads: list[_Head], task: str, key: str, lane: Iterator[Entry]) -> None:
+    if entry := next(lane, None):
+        heapq.heappush(heads, (entry, task, key, lane, None))
 
 
 def _push_next_key(heads: list[_Head], task: str, keys: Iterator[tuple[Entry, str]]) -> None:
-    if following := next(keys, None):
-        heapq.heappush(heads, _Head(following[0], task, following[1], None, keys))
+    if head := next(keys, None):
+        heapq.heappush(heads, (head[0], task, head[1], None, keys))

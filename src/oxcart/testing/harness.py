@@ -119,7 +119,7 @@ class Harness:
             self._elapsed += leap
             store, end = self._store, self._start + self._elapsed
             self._run_due(ran)
-            while (due_at := min(self._worker.next_at(), store.rates_at())) <= end + ROUNDING:
+            while (due_at := min(self._worker.next_at(), store.rate_expiry())) <= end + ROUNDING:
                 store.time = max(store.time, due_at)
                 self._run_due(ran)
             store.time = max(store.time, end)

@@ -1,19 +1,14 @@
-"""The job rows, and the index that each state needs.
+"""The job rows, each in the index of its state.
 
-A row changes between `_unfile`, which takes it out of its state's index, and `_file`. Both work on
-whole groups of like rows. Stored rows never leave the store: readers get copies.
+A row changes between `_unindex` and `_index`. Readers outside the store get copies.
 """
 
 import heapq
-import math
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from operator import attrgetter
-from typing import TypeVar
-
-from msgspec.structs import replace
 
 from oxcart.model import (
     ENDED,
@@ -28,81 +23,101 @@ from oxcart.model import (
     State,
     Want,
 )
+from oxcart.stores.contract import Topic
+from oxcart.stores.hints import TOPICS
+from oxcart.stores.memory.indexes import (
+    Counted,
+    Ended,
+    Index,
+    Running,
+    Scheduled,
+    grouped,
+    row_of,
+    subtract,
+)
 from oxcart.stores.memory.lanes import Lanes
-from oxcart.stores.memory.sortedlist import SortedList
-
-K = TypeVar("K", bound=Hashable)
-
-Kind = tuple[str, str, State]
-"""(queue, task, state)"""
-
-Timed = tuple[float, int, JobRow]
-"""(when it is due or when it ended, seq, row)"""
 
 _DELETED = -1
 """The version of a purged row that still takes up its place in the `seq` order."""
 
-_seq = attrgetter("seq")
+_id, _seq, _state = attrgetter("id"), attrgetter("seq"), attrgetter("state")
 
 
 class Jobs:
-    def __init__(self) -> None:
+    def __init__(self, topics: set[Topic]) -> None:
+        """The topic of each write is added to `topics`."""
         self.by_id: dict[str, JobRow] = {}
-        self.lanes = Lanes()
         self.last_seq = 0
         self.last_version = 0
+        """One counter for all jobs, so that a purged id that is used again repeats no version."""
+        self._topics = topics
         self._by_seq: list[JobRow] = []
-        self._counts: dict[Kind, int] = {}
-        self._held: dict[str | None, dict[str, JobRow]] = {}
-        self._scheduled: dict[Kind, SortedList[Timed]] = defaultdict(SortedList)
-        self._ended: dict[Kind, SortedList[Timed]] = defaultdict(SortedList)
-        self._retrying: dict[tuple[str, str], int] = {}
+        self._running = Running()
+        self.lanes = Lanes(self._running.by_lane)
+        self._scheduled = Scheduled()
+        self._ended = {state: Ended() for state in State if state in ENDED}
+        self._indexes: dict[State, Index] = {
+            State.WAITING: Counted(),
+            State.SCHEDULED: self._scheduled,
+            State.QUEUED: self.lanes,
+            State.RUNNING: self._running,
+            **self._ended,
+        }
+        self._set_aside_for: dict[str, list[str]] = defaultdict(list)
+        """For each child, the ended parents that purges skip until it ends or is deleted."""
 
     # Writing
 
-    def insert(self, rows: Sequence[JobRow]) -> set[State]:
-        """Store copies of rows whose ids are free. Returns the states that they are in."""
-        version = self._next_version()
-        copies = [row.__copy__() for row in rows]  # type: ignore[attr-defined]
-        for seq, row in enumerate(copies, self.last_seq + 1):
-            row.seq = seq
-            row.version = version
-        self.last_seq += len(copies)
-        return self.adopt(copies)
-
-    def adopt(self, rows: list[JobRow]) -> set[State]:
-        """Take over rows that have their `seq` and `version`, in `seq` order."""
-        by_id = self.by_id
+    def insert(self, rows: Sequence[JobRow]) -> set[str]:
+        """Store copies of the rows whose ids are free. Returns the other ids."""
+        by_id, seq = self.by_id, self.last_seq
+        version = self.last_version = self.last_version + 1
+        copies, taken = [], set()
         for row in rows:
-            by_id[row.id] = row
+            if row.id in by_id:
+                taken.add(row.id)
+                continue
+            copy = by_id[row.id] = row.__copy__()  # type: ignore[attr-defined]
+            copy.seq = seq = seq + 1
+            copy.version = version
+            copies.append(copy)
+        self.last_seq = seq
+        self._by_seq += copies
+        self._index(copies)
+        return taken
+
+    def restore(self, rows: list[JobRow]) -> None:
+        """Take over rows that have their `seq` and `version`, in `seq` order."""
+        self.by_id.update(zip(map(_id, rows), rows, strict=True))
         self._by_seq += rows
-        return self._file(rows)
+        self._index(rows)
 
     def update(self, updates: Sequence[JobRow]) -> list[JobRow]:
         rows = [self.by_id[update.id] for update in updates]
-        self._unfile(rows)
-        version = self._next_version()
+        self._unindex(rows)
+        self.last_version += 1
         for row, new in zip(rows, updates, strict=True):
             row.state, row.run_at, row.key = new.state, new.run_at, new.key
             row.options, row.ledger, row.result = new.options, new.ledger, new.result
             row.worker, row.started_at, row.ended_at = new.worker, new.started_at, new.ended_at
             row.args = new.args or row.args
-            row.version = version
-        self._file(rows)
+            row.version = self.last_version
+        self._index(rows)
         return rows
 
-    def settle(self, worker: str, moves: Sequence[Move]) -> tuple[set[State], list[Move]]:
-        """Make the moves of held jobs. Returns the new states, and the moves that may post mail."""
-        held = self._held.get(worker, {})
-        version = self._next_version()
-        rows, lanes, posting = [], [], []
+    def settle(self, worker: str, moves: Sequence[Move]) -> list[Move]:
+        """Make the moves of held jobs. Returns those that may have mail to post."""
+        held = self._running.by_worker[worker]
+        version = self.last_version = self.last_version + 1
+        moved: dict[State, list[JobRow]] = defaultdict(list)
+        lanes, posting = [], []
         for move in moves:
             row = held.get(move.id)
             if row is None or row.seq != move.seq:
                 continue
             del held[move.id]
-            rows.append(row)
             lanes.append((row.queue, row.task, row.key))
+            moved[move.state].append(row)
             row.state = move.state
             row.started_at = move.started_at
             row.ended_at = move.ended_at
@@ -116,68 +131,79 @@ class Jobs:
                 row.key = move.key
             if row.watched or move.follow_ups is not None:
                 posting.append(move)
-        if not held:
-            self._held.pop(worker, None)
-        for (queue, task, key), jobs in Counter(lanes).items():
-            self._count(queue, task, key, State.RUNNING, -jobs)
-        return self._file(rows), posting
+        subtract(self._running.by_lane, lanes)
+        for state, rows in moved.items():
+            self._enter(state, rows)
+        return posting
 
-    def claim(self, worker: str, want: Want, gates: Sequence[Gate], now: float) -> Offer:
-        choice, taken = self.lanes.take(want, gates, now)
-        for (queue, task, key), jobs in taken.items():
-            self._count(queue, task, key, State.QUEUED, -jobs)
-            self._count(queue, task, key, State.RUNNING, jobs)
-        rows: list[JobRow] = [entry[4] for entry in choice.entries]
-        if rows:
-            held = self._held.setdefault(worker, {})
-            version, running = self._next_version(), State.RUNNING
-            for row in rows:
-                row.state = running
-                row.worker = worker
-                row.started_at = now
-                row.version = version
-                held[row.id] = row
+    def claim(
+        self, worker: str, want: Want, gates: Sequence[Gate], now: float, exact_rates: bool
+    ) -> Offer:
+        (entries, more, retry_at), lanes = self.lanes.take(want, gates, now, exact_rates)
+        rows: list[JobRow] = [entry[4] for entry in entries]
+        version = self.last_version = self.last_version + 1
+        held, running = self._running.by_worker[worker], State.RUNNING
+        for row in rows:
+            row.state = running
+            row.worker = worker
+            row.started_at = now
+            row.version = version
+            held[row.id] = row
+        self._running.by_lane.update(lanes)
         claims = [
             Claim(r.seq, r.id, r.queue, r.task, r.key, r.args, r.options, r.ledger, r.run_at)
             for r in rows
         ]
-        return Offer(claims, choice.more, choice.retry_at)
+        return Offer(claims, more, retry_at)
 
     def promote(self, now: float, limit: int) -> int:
-        due = takewhile(lambda timed: timed[0] <= now, heapq.merge(*self._scheduled.values()))
-        rows = [row for _, _, row in islice(due, limit)]
-        self._unfile(rows)
-        version = self._next_version()
+        rows = self._scheduled.due(now, limit)
+        self._unindex(rows)
+        self.last_version += 1
         for row in rows:
             row.state = State.QUEUED
-            row.version = version
-        self._file(rows)
+            row.version = self.last_version
+        self._index(rows)
         return len(rows)
 
     def delete(self, rows: Sequence[JobRow]) -> None:
-        self._unfile(rows)
+        self._unindex(rows)
+        self._put_back_parents(rows)
+        by_id = self.by_id
         for row in rows:
-            del self.by_id[row.id]
+            del by_id[row.id]
             row.version = _DELETED
-            row.args, row.options, row.ledger, row.result = b"", None, None, None
-        if len(self._by_seq) > 2 * len(self.by_id):
-            self._by_seq = list(self.by_id.values())
+            row.args = b""
+            row.options = row.ledger = row.result = None
+        if len(self._by_seq) > 2 * len(by_id):
+            self._by_seq = list(by_id.values())
+
+    def forget(self, worker: str) -> None:
+        self._running.by_worker.pop(worker, None)
+
+    def set_aside(self, needed_by: Mapping[str, str]) -> None:
+        """Leave each of these jobs out of `ended` until the child that needs it ends or goes."""
+        for parent, child in needed_by.items():
+            self._set_aside_for[child].append(parent)
+        for state, rows in grouped([self.by_id[id] for id in needed_by], _state).items():
+            self._ended[state].set_aside(rows)
 
     # Reading
 
-    def held(self, worker: str) -> dict[str, JobRow]:
-        return self._held.get(worker, {})
+    def held(self, worker: str) -> Mapping[str, JobRow]:
+        return self._running.by_worker.get(worker, {})
 
     def due_at(self) -> float | None:
-        return min((line.first()[0] for line in self._scheduled.values()), default=None)
+        return min(self._scheduled.due_times().values(), default=None)
 
-    def ended(self, which: JobFilter, before: float) -> Iterator[JobRow]:
-        """The jobs that ended before a time, earliest first."""
-        lines = [line for kind, line in self._ended.items() if _matches(which, kind)]
-        return (row for _, _, row in takewhile(lambda t: t[0] < before, heapq.merge(*lines)))
-
-    def total(self, which: JobFilter) -> int:
-        return sum(jobs for kind, jobs in self._counts.items() if _matches(which, kind))
+    def ended(self, which: JobFilter, before: float, keep: int = 0) -> Iterator[JobRow]:
+        """The jobs that ended before a time, earliest first, but for the newest `keep`."""
+        states = which.states or ENDED
+        lines = [index.line for state, index in self._ended.items() if state in states]
+        older = sum(line.count_below((before,)) for line in lines)
+        count = max(0, min(older, sum(map(len, lines)) - keep))
+        rows = map(row_of, islice(heapq.merge(*lines), count))
+        return rows if which.queue is None and which.task is None else _matching(which, rows)
 
     def scan(
         self, which: JobFilter, limit: int, cursor: int | None, oldest_first: bool
@@ -189,111 +215,62 @@ class Jobs:
         else:
             end = len(rows) if cursor is None else bisect_left(rows, cursor, key=_seq)
             places = range(end - 1, -1, -1)
-        states, queue, task = frozenset(which.states or State), which.queue, which.task
-        found = (
-            row
-            for row in map(rows.__getitem__, places)
-            if row.state in states
-            and (queue is None or row.queue == queue)
-            and (task is None or row.task == task)
-            and row.version != _DELETED
-        )
-        return list(islice(found, min(limit, self.total(which))))
+        found = _matching(which, map(rows.__getitem__, places))
+        return list(islice(found, min(limit, self._total(which))))
 
     def counts(self) -> list[Count]:
         oldest = self.lanes.oldest
         return [
-            Count(queue, task, state, jobs, oldest(queue, task) if state == State.QUEUED else None)
-            for (queue, task, state), jobs in self._counts.items()
+            Count(*pair, state, jobs, oldest(*pair) if state == State.QUEUED else None)
+            for state, index in self._indexes.items()
+            for pair, jobs in index.counts().items()
         ]
 
     def backlog(self, now: float, mail: bool) -> Backlog:
-        running = {kind[:2] for kind in self._counts if kind[2] == State.RUNNING}
-        queued = {kind[:2] for kind in self._counts if kind[2] == State.QUEUED}
-        due = {kind[:2] for kind, line in self._scheduled.items() if line.first()[0] <= now}
-        return Backlog(running, queued | due | set(self._retrying), mail)
+        due = (pair for pair, due_at in self._scheduled.due_times().items() if due_at <= now)
+        pending = {*self.lanes.counts(), *due, *self._scheduled.retrying}
+        return Backlog(set(self._running.counts()), pending, mail)
+
+    def _total(self, which: JobFilter) -> int:
+        return sum(
+            jobs
+            for state in set(which.states or State)
+            for (queue, task), jobs in self._indexes[state].counts().items()
+            if which.queue in (None, queue) and which.task in (None, task)
+        )
 
     # Indexing
 
-    def _next_version(self) -> int:
-        # One counter for all jobs, so that a purged id that is used again repeats no version.
-        self.last_version += 1
-        return self.last_version
+    def _index(self, rows: Sequence[JobRow]) -> None:
+        for state, group in grouped(rows, _state).items():
+            self._enter(state, group)
 
-    def _file(self, rows: Iterable[JobRow]) -> set[State]:
-        groups = _grouped(rows)
-        for (queue, task, key, state), group in groups.items():
-            self._count(queue, task, key, state, len(group))
-            if state == State.QUEUED:
-                self.lanes.add((queue, task, key), group)
-            elif state == State.RUNNING:
-                for row in group:
-                    self._held.setdefault(row.worker, {})[row.id] = row
-            elif state != State.WAITING:
-                lines = self._ended if state in ENDED else self._scheduled
-                lines[queue, task, state].update(_timed(state, group))
-                if state == State.SCHEDULED:
-                    _add(self._retrying, (queue, task), _started(group))
-        return {state for _, _, _, state in groups}
+    def _enter(self, state: State, rows: Sequence[JobRow]) -> None:
+        self._indexes[state].add(rows)
+        if state in TOPICS:
+            self._topics.add(TOPICS[state])
+        if state in ENDED:
+            self._put_back_parents(rows)
 
-    def _unfile(self, rows: Iterable[JobRow]) -> None:
-        for (queue, task, key, state), group in _grouped(rows).items():
-            self._count(queue, task, key, state, -len(group))
-            if state == State.QUEUED:
-                self.lanes.remove((queue, task, key), group)
-            elif state == State.RUNNING:
-                for row in group:
-                    del self._held[row.worker][row.id]
-                    if not self._held[row.worker]:
-                        del self._held[row.worker]
-            elif state != State.WAITING:
-                lines = self._ended if state in ENDED else self._scheduled
-                for timed in _timed(state, group):
-                    lines[queue, task, state].remove(timed)
-                if not lines[queue, task, state]:
-                    del lines[queue, task, state]
-                if state == State.SCHEDULED:
-                    _add(self._retrying, (queue, task), -_started(group))
+    def _unindex(self, rows: Sequence[JobRow]) -> None:
+        for state, group in grouped(rows, _state).items():
+            self._indexes[state].remove(group)
 
-    def _count(self, queue: str, task: str, key: str, state: State, jobs: int) -> None:
-        _add(self._counts, (queue, task, state), jobs)
-        if state == State.RUNNING:
-            _add(self.lanes.in_progress, (queue, task, key), jobs)
+    def _put_back_parents(self, rows: Sequence[JobRow]) -> None:
+        if self._set_aside_for:
+            for child in self._set_aside_for.keys() & map(_id, rows):
+                parents = self._set_aside_for.pop(child)
+                for index in self._ended.values():
+                    index.put_back(parents)
 
 
-def copy_of(row: JobRow, bare: bool) -> JobRow:
-    return replace(row, args=b"", result=None) if bare else replace(row)
-
-
-def _grouped(rows: Iterable[JobRow]) -> dict[tuple[str, str, str, State], list[JobRow]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.queue, row.task, row.key, row.state].append(row)
-    return groups
-
-
-def _timed(state: State, rows: Iterable[JobRow]) -> list[Timed]:
-    if state == State.SCHEDULED:
-        return [(row.run_at, row.seq, row) for row in rows]
-    return [(math.inf if row.ended_at is None else row.ended_at, row.seq, row) for row in rows]
-
-
-def _started(rows: Iterable[JobRow]) -> int:
-    return sum(row.started_at is not None for row in rows)
-
-
-def _add(counter: dict[K, int], key: K, amount: int) -> None:
-    """Keep only the counts that are not zero."""
-    if total := counter.get(key, 0) + amount:
-        counter[key] = total
-    else:
-        counter.pop(key, None)
-
-
-def _matches(which: JobFilter, kind: Kind) -> bool:
-    queue, task, state = kind
+def _matching(which: JobFilter, rows: Iterator[JobRow]) -> Iterator[JobRow]:
+    states, queue, task = frozenset(which.states or State), which.queue, which.task
     return (
-        which.queue in (None, queue)
-        and which.task in (None, task)
-        and (not which.states or state in which.states)
+        row
+        for row in rows
+        if row.state in states
+        and (queue is None or row.queue == queue)
+        and (task is None or row.task == task)
+        and row.version != _DELETED
     )

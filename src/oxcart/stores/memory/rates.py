@@ -1,6 +1,7 @@
 """The claims that still count against rates."""
 
 import heapq
+import math
 
 Spending = tuple[str, str, int, float]
 """(gate, key, claims, until)"""
@@ -28,6 +29,10 @@ class RateLog:
             del steps[until]
             if not steps:
                 del self._claims_until[gate, key]
+
+    def next_expiry(self, now: float) -> float:
+        self.expire(now)
+        return self._expiries[0][0] if self._expiries else math.inf
 
     def spendings(self) -> list[Spending]:
         return [

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from oxcart.errors import StoreError, StoreUnavailable
-from oxcart.stores.memory.namespace import Image
+from oxcart.stores.memory.image import Image
 
 FORMAT = "oxcart-snapshot"
 VERSION = 1

@@ -1,10 +1,11 @@
 """The memory store: one namespace behind one lock."""
 
 import functools
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -31,15 +32,19 @@ from oxcart.model import (
     WorkerRow,
 )
 from oxcart.stores.clock import Clock
-from oxcart.stores.contract import PAUSES, REVISION, Conflict, Revoked, Store, Topic
-from oxcart.stores.hints import Listeners, topics_for
-from oxcart.stores.memory.jobs import copy_of
+from oxcart.stores.contract import PAUSES, REVISION, Conflict, Store, Topic
+from oxcart.stores.hints import Listeners
+from oxcart.stores.memory.image import Image
 from oxcart.stores.memory.namespace import DONE, Namespace
 from oxcart.stores.memory.saver import Saver
 from oxcart.stores.memory.snapshot import SnapshotFile
 
 DEFAULT_KEEP = 100_000
 
+_FORKED = (
+    "A memory store belongs to the process that made it, and this is a fork of that process. "
+    "Use a store that processes can share, such as sqlite:///jobs.db"
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +55,8 @@ def _atomic(
 ) -> Callable[Concatenate["MemoryStore", P], T]:
     @functools.wraps(method)
     def locked(store: "MemoryStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        store._check_process()
+        if os.getpid() != store._pid:
+            raise StoreError(_FORKED)
         # A bare lock round a single call, so that no Ctrl-C can leave it held.
         with store._lock:
             if not store._is_open:
@@ -64,19 +70,26 @@ class MemoryStore(Store):
     """Jobs in this process's memory.
 
     With `snapshot`, they are loaded from that file and saved to it about once a second, at close
-    and at exit. `keep` is how many completed and cancelled jobs `trim` leaves.
+    and at exit. `keep` is how many completed and cancelled jobs `trim` leaves. With
+    `exact_rates`, a claim counts for just its window, which suits a clock that is moved by hand,
+    and the log of claims grows with the rate.
     """
 
     shared = False
 
     def __init__(
-        self, snapshot: Path | None = None, keep: int = DEFAULT_KEEP, clock: Clock = time.time
+        self,
+        snapshot: Path | None = None,
+        keep: int = DEFAULT_KEEP,
+        clock: Clock = time.time,
+        exact_rates: bool = False,
     ) -> None:
         if keep < 0:
             raise ConfigurationError(f"keep must be a number of jobs from 0 up, not {keep!r}")
         self._snapshot = None if snapshot is None else Path(snapshot).resolve()
         self._keep = keep
         self._clock = clock
+        self._exact_rates = exact_rates
         self._namespace: str | None = None
         self._data = Namespace()
         self._lock = threading.Lock()
@@ -90,7 +103,8 @@ class MemoryStore(Store):
         return f"memory://?snapshot={self._snapshot}" if self._snapshot else "memory://"
 
     def open(self, namespace: str) -> None:
-        self._check_process()
+        if os.getpid() != self._pid:
+            raise StoreError(_FORKED)
         with self._opening:
             if self._namespace not in (None, namespace):
                 raise StoreError(
@@ -121,21 +135,16 @@ class MemoryStore(Store):
         self._check_saving()
         if self._data.records.version(PAUSES) != pauses:
             raise Conflict("The pauses have changed")
-        known = self._data.jobs.by_id
-        taken = {row.id for row in rows if row.id in known}
-        states = self._data.jobs.insert([r for r in rows if r.id not in taken] if taken else rows)
+        taken = self._data.jobs.insert(rows)
         self._changed()
-        self._listeners.wake(topics_for(states))
         return taken
 
     @_atomic
     def apply(self, change: Change) -> None:
         if change.inserts:
             self._check_saving()
-        self._data.check(change)
-        topics = self._data.write(change)
+        self._data.apply(change)
         self._changed()
-        self._listeners.wake(topics)
 
     @_atomic
     def exchange(
@@ -146,31 +155,23 @@ class MemoryStore(Store):
         wants: Sequence[Want],
         gates: Sequence[Gate] = (),
     ) -> Exchanged:
-        if not self._data.is_live(worker) or sequence <= self._data.sequences.get(
-            worker, sequence - 1
-        ):
-            raise Revoked(f"The worker {worker!r} has lost its lease, or was overtaken")
-        self._data.sequences[worker] = sequence
-        topics: Iterable[Topic] = self._data.settle(worker, moves) if moves else ()
-        now = self._clock()
-        offers = [self._data.jobs.claim(worker, want, gates, now) for want in wants]
+        data, now = self._data, self._clock()
+        data.workers.begin_exchange(worker, sequence)
+        if moves:
+            data.settle(worker, moves)
+        offers = [data.jobs.claim(worker, want, gates, now, self._exact_rates) for want in wants]
         if moves or any(offer.claims for offer in offers):
             self._changed()
-        revision = self._data.records.version(REVISION)
-        answer = Exchanged(offers, revision, self._data.jobs.due_at(), self._data.inbox.due_at())
-        self._listeners.wake(topics)
-        return answer
+        revision = data.records.version(REVISION)
+        return Exchanged(offers, revision, data.jobs.due_at(), data.inbox.due_at())
 
     @_atomic
     def promote(self, limit: int) -> int:
-        promoted = self._counted(self._data.jobs.promote(self._clock(), limit))
-        if promoted:
-            self._listeners.wake(["jobs"])
-        return promoted
+        return self._counted(self._data.jobs.promote(self._clock(), limit))
 
     @_atomic
     def note(self, worker: str, notes: Sequence[Note]) -> int:
-        held = self._data.jobs.held(worker) if self._data.is_live(worker) else {}
+        held = self._data.jobs.held(worker) if self._data.workers.is_live(worker) else {}
         allowed = [note for note in notes if note.job_id in held]
         self._data.set_notes(allowed)
         return self._counted(len(allowed))
@@ -187,52 +188,44 @@ class MemoryStore(Store):
 
     @_atomic
     def trim(self, ended_before: float, limit: int) -> int:
-        done = JobFilter(states=DONE)
-        excess = max(0, self._data.jobs.total(done) - self._keep)
-        oldest = islice(self._data.jobs.ended(done, ended_before), excess)
+        oldest = self._data.jobs.ended(JobFilter(DONE), ended_before, self._keep)
         return self._counted(self._data.purge(oldest, limit))
 
     @_atomic
     def enlist(self, worker: str, lease: float, info: bytes) -> None:
-        if worker not in self._data.workers:
-            self._data.workers[worker] = WorkerRow(worker, lease, self._clock(), info)
-            self._data.jobs.lanes.unpark_all()
+        if worker not in self._data.workers.by_id:
+            self._data.workers.by_id[worker] = WorkerRow(worker, lease, self._clock(), info)
+            self._data.jobs.lanes.unpark(math.inf)
             self._changed()
 
     @_atomic
     def beat(self, worker: str, info: bytes) -> None:
-        if not self._data.is_live(worker):
-            raise Revoked(f"The worker {worker!r} has lost its lease")
         # Not worth a snapshot: no lease outlives the process.
-        self._data.workers[worker].beat_at = self._clock()
-        self._data.workers[worker].info = info
+        self._data.workers.beat(worker, info, self._clock())
 
     @_atomic
     def workers(self) -> list[WorkerRow]:
-        return [replace(row) for row in self._data.workers.values()]
+        return [replace(row) for row in self._data.workers.by_id.values()]
 
     @_atomic
     def revoke(self, worker: str, seen_beat: float) -> bool:
-        row = self._data.workers.get(worker)
-        if row is not None and row.beat_at == seen_beat:
-            row.revoked = True
-        return row is not None and row.revoked
+        return self._data.workers.revoke(worker, seen_beat)
 
     @_atomic
     def held(self, worker: str) -> list[JobRow]:
-        return [copy_of(row, bare=True) for row in self._data.jobs.held(worker).values()]
+        return [_copy(row, bare=True) for row in self._data.jobs.held(worker).values()]
 
     @_atomic
     def forget(self, worker: str) -> None:
-        if worker in self._data.workers and not self._data.jobs.held(worker):
-            del self._data.workers[worker]
-            self._data.sequences.pop(worker, None)
-            self._data.jobs.lanes.unpark_all()
+        if worker in self._data.workers.by_id and not self._data.jobs.held(worker):
+            self._data.workers.remove(worker)
+            self._data.jobs.forget(worker)
+            self._data.jobs.lanes.unpark(math.inf)
             self._changed()
 
     @_atomic
     def read(self, ids: Sequence[str], bare: bool = False) -> dict[str, JobRow]:
-        return {row.id: copy_of(row, bare) for row in map(self._data.jobs.by_id.get, ids) if row}
+        return {row.id: _copy(row, bare) for row in map(self._data.jobs.by_id.get, ids) if row}
 
     @_atomic
     def unfinished(self, ids: Sequence[str]) -> set[str]:
@@ -248,7 +241,7 @@ class MemoryStore(Store):
         oldest_first: bool = False,
         bare: bool = False,
     ) -> list[JobRow]:
-        return [copy_of(r, bare) for r in self._data.jobs.scan(which, limit, cursor, oldest_first)]
+        return [_copy(r, bare) for r in self._data.jobs.scan(which, limit, cursor, oldest_first)]
 
     @_atomic
     def counts(self) -> list[Count]:
@@ -285,9 +278,8 @@ class MemoryStore(Store):
 
     @_atomic
     def get(self, keys: Sequence[str]) -> dict[str, Record]:
-        return {
-            found.key: replace(found) for found in map(self._data.records.by_key.get, keys) if found
-        }
+        found = map(self._data.records.by_key.get, keys)
+        return {record.key: replace(record) for record in found if record}
 
     @_atomic
     def records(self, prefix: str) -> list[Record]:
@@ -297,17 +289,15 @@ class MemoryStore(Store):
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
         return self._listeners.add(topic, wake)
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise StoreError(
-                "A memory store belongs to the process that made it, and this is a fork of that "
-                "process. Use a store that processes can share, such as sqlite:///jobs.db"
-            )
+    @_atomic
+    def rate_expiry(self) -> float:
+        """When a claim next stops counting against a rate, or infinity."""
+        return self._data.jobs.lanes.rates.next_expiry(self._clock())
 
     def _load(self, file: SnapshotFile) -> None:
         try:
             if image := file.read():
-                self._data = Namespace.restore(image)
+                self._data = image.restore()
         except BaseException:
             file.release()
             raise
@@ -317,7 +307,7 @@ class MemoryStore(Store):
 
     def _encode(self) -> bytes:
         with self._lock:
-            return msgspec.json.encode(self._data.image())
+            return msgspec.json.encode(Image.of(self._data))
 
     def _check_saving(self) -> None:
         """Take no new job that could not outlive the process."""
@@ -327,8 +317,14 @@ class MemoryStore(Store):
     def _changed(self) -> None:
         if self._saver:
             self._saver.dirty = True
+        self._listeners.wake(self._data.topics)
+        self._data.topics.clear()
 
     def _counted(self, writes: int) -> int:
         if writes:
             self._changed()
         return writes
+
+
+def _copy(row: JobRow, bare: bool) -> JobRow:
+    return replace(row, args=b"", result=None) if bare else replace(row)

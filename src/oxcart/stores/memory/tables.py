@@ -1,10 +1,13 @@
-"""What a namespace keeps beside its jobs: edges, the inbox and records."""
+"""What a namespace keeps beside its jobs: edges, the inbox, records and workers."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import TypeVar
 
-from oxcart.model import Edge, Mail, Record
+from oxcart.model import Edge, Mail, Record, WorkerRow
+from oxcart.stores.contract import Revoked, Topic
+from oxcart.stores.memory.indexes import subtract
 from oxcart.stores.memory.sortedlist import SortedList
 
 Ends = tuple[str, str]
@@ -16,12 +19,17 @@ T = TypeVar("T", Ends, tuple[str, int, str])
 class Edges:
     def __init__(self) -> None:
         self._edges: dict[Ends, tuple[int, bool]] = {}
-        self._down: SortedList[Ends] = SortedList()
+        """The position of each edge, and whether it is open."""
+        self._degrees: Counter[str] = Counter()
+        self._by_parent: SortedList[Ends] = SortedList()
         self._open: SortedList[Ends] = SortedList()
-        self._up: SortedList[tuple[str, int, str]] = SortedList()
+        self._by_child: SortedList[tuple[str, int, str]] = SortedList()
 
     def __bool__(self) -> bool:
         return bool(self._edges)
+
+    def __contains__(self, job_id: str) -> bool:
+        return job_id in self._degrees
 
     def __iter__(self) -> Iterator[Edge]:
         return map(self._edge, self._edges)
@@ -36,9 +44,13 @@ class Edges:
             if (edge.parent, edge.child) not in self._edges:
                 self._edges[edge.parent, edge.child] = edge.position, edge.open
                 new.append(edge)
-        self._down.update([(edge.parent, edge.child) for edge in new])
+        if not new:
+            return
+        ends = [(edge.parent, edge.child) for edge in new]
+        self._degrees.update(chain.from_iterable(ends))
+        self._by_parent.update(ends)
         self._open.update([(edge.parent, edge.child) for edge in new if edge.open])
-        self._up.update([(edge.child, edge.position, edge.parent) for edge in new])
+        self._by_child.update([(edge.child, edge.position, edge.parent) for edge in new])
 
     def close(self, ends: Ends) -> None:
         position, is_open = self._edges[ends]
@@ -48,20 +60,22 @@ class Edges:
 
     def detach(self, job_id: str) -> None:
         """Delete the edges from and to a job."""
-        for edge in {(e.parent, e.child) for e in (*self.children(job_id), *self.parents(job_id))}:
-            self.close(edge)
-            position, _ = self._edges.pop(edge)
-            self._down.remove(edge)
-            self._up.remove((edge[1], position, edge[0]))
+        doomed = {(e.parent, e.child) for e in chain(self.children(job_id), self.parents(job_id))}
+        subtract(self._degrees, chain.from_iterable(doomed))
+        for parent, child in doomed:
+            self.close((parent, child))
+            position, _ = self._edges.pop((parent, child))
+            self._by_parent.remove((parent, child))
+            self._by_child.remove((child, position, parent))
 
     def parents(self, child: str, after: int = -2) -> Iterator[Edge]:
-        found = _of(child, self._up.since((child, after + 1)))
+        found = _of(child, self._by_child.since((child, after + 1)))
         return (self._edge((parent, child)) for _, _, parent in found)
 
     def children(
         self, parent: str, after: Ends = ("", ""), only_open: bool = False
     ) -> Iterator[Edge]:
-        index = self._open if only_open else self._down
+        index = self._open if only_open else self._by_parent
         found = _of(parent, index.since(max(after, (parent, ""))))
         return (self._edge(ends) for ends in found if ends != after)
 
@@ -74,16 +88,18 @@ def _of(job_id: str, entries: Iterator[T]) -> Iterator[T]:
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, topics: set[Topic]) -> None:
+        self._topics = topics
         self.by_seq: dict[int, Mail] = {}
         self.last_seq = 0
         self._order: SortedList[tuple[float, int]] = SortedList()
 
     def post(self, job_id: str, body: bytes | None = None, due_at: float = 0.0) -> None:
         self.last_seq += 1
-        self.adopt(Mail(job_id, body, due_at, self.last_seq))
+        self.put(Mail(job_id, body, due_at, self.last_seq))
+        self._topics.add("chores")
 
-    def adopt(self, mail: Mail) -> None:
+    def put(self, mail: Mail) -> None:
         self.by_seq[mail.seq] = mail
         self._order.add((mail.due_at, mail.seq))
 
@@ -111,11 +127,11 @@ class Records:
     def set(self, key: str, value: bytes | None) -> None:
         if value is not None:
             self.last_version += 1
-            self.adopt(Record(key, value, self.last_version))
+            self.put(Record(key, value, self.last_version))
         elif self.by_key.pop(key, None):
             self._keys.remove(key)
 
-    def adopt(self, record: Record) -> None:
+    def put(self, record: Record) -> None:
         if record.key not in self.by_key:
             self._keys.add(record.key)
         self.by_key[record.key] = record
@@ -123,3 +139,35 @@ class Records:
     def under(self, prefix: str) -> Iterator[Record]:
         keys = takewhile(lambda key: key.startswith(prefix), self._keys.since(prefix))
         return (self.by_key[key] for key in keys)
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.by_id: dict[str, WorkerRow] = {}
+        self._sequences: dict[str, int] = {}
+        """Of each worker's last exchange."""
+
+    def is_live(self, worker: str) -> bool:
+        return worker in self.by_id and not self.by_id[worker].revoked
+
+    def begin_exchange(self, worker: str, sequence: int) -> None:
+        last = self._sequences.get(worker)
+        if not self.is_live(worker) or (last is not None and sequence <= last):
+            raise Revoked(f"Worker {worker} has lost its lease, or a later exchange came first")
+        self._sequences[worker] = sequence
+
+    def beat(self, worker: str, info: bytes, now: float) -> None:
+        if not self.is_live(worker):
+            raise Revoked(f"Worker {worker} has lost its lease")
+        self.by_id[worker].beat_at = now
+        self.by_id[worker].info = info
+
+    def revoke(self, worker: str, seen_beat: float) -> bool:
+        row = self.by_id.get(worker)
+        if row and row.beat_at == seen_beat:
+            row.revoked = True
+        return bool(row and row.revoked)
+
+    def remove(self, worker: str) -> None:
+        del self.by_id[worker]
+        self._sequences.pop(worker, None)

@@ -1,0 +1,58 @@
+"""A namespace as a snapshot holds it."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from oxcart.model import Edge, JobRow, Mail, Note, Record, WorkerRow
+from oxcart.stores.memory.namespace import Namespace
+from oxcart.stores.memory.rates import Spending
+
+
+class Image(Struct, forbid_unknown_fields=True):
+    jobs: list[JobRow]
+    notes: list[Note]
+    edges: list[Edge]
+    mail: list[Mail]
+    records: list[Record]
+    workers: list[WorkerRow]
+    rates: list[Spending]
+    last_job_seq: int
+    last_job_version: int
+    last_mail_seq: int
+    last_record_version: int
+
+    @classmethod
+    def of(cls, data: Namespace) -> "Image":
+        """It shares the stored rows, so encode it before anything changes."""
+        return cls(
+            jobs=list(data.jobs.by_id.values()),
+            notes=data.notes_of(data.notes),
+            edges=list(data.edges),
+            mail=list(data.inbox.by_seq.values()),
+            records=list(data.records.by_key.values()),
+            workers=list(data.workers.by_id.values()),
+            rates=data.jobs.lanes.rates.spendings(),
+            last_job_seq=data.jobs.last_seq,
+            last_job_version=data.jobs.last_version,
+            last_mail_seq=data.inbox.last_seq,
+            last_record_version=data.records.last_version,
+        )
+
+    def restore(self) -> Namespace:
+        data = Namespace()
+        data.jobs.restore(self.jobs)
+        data.set_notes(self.notes)
+        data.edges.add(self.edges)
+        for mail in self.mail:
+            data.inbox.put(mail)
+        for record in self.records:
+            data.records.put(record)
+        # They lived in the process that wrote the image, so recovery need not wait for a lease.
+        data.workers.by_id = {worker.id: replace(worker, revoked=True) for worker in self.workers}
+        for spending in self.rates:
+            data.jobs.lanes.rates.spend(*spending)
+        data.jobs.last_seq = self.last_job_seq
+        data.jobs.last_version = self.last_job_version
+        data.inbox.last_seq = self.last_mail_seq
+        data.records.last_version = self.last_record_version
+        return data
