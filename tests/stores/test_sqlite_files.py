@@ -12,8 +12,8 @@ import apsw
 import pytest
 
 from oxcart.errors import ConfigurationError, StoreError
-from oxcart.model import JobFilter, State
-from oxcart.stores.sqlite import SQLiteStore, format, from_url
+from oxcart.model import Edge, JobFilter, State
+from oxcart.stores.sqlite import SQLiteStore, from_url, schema
 from oxcart.testing.contract.rig import START, Rig, SetClock, job, jobs
 
 
@@ -135,7 +135,7 @@ def test_a_foreign_log_is_not_folded_into_its_database(path):
 def test_a_newer_format_is_left_alone(path):
     with opened(path):
         pass
-    run_sql(path, f"PRAGMA user_version = {len(format.MIGRATIONS) + 1}")
+    run_sql(path, f"PRAGMA user_version = {len(schema.MIGRATIONS) + 1}")
     assert_refused_untouched(path, "newer Oxcart")
 
 
@@ -155,7 +155,7 @@ def test_an_older_format_is_migrated_wholly_or_not_at_all(path, tmp_path, monkey
     with opened(path) as store:
         store.insert([job("a")], 0)
     migration = tmp_path / "next.sql"
-    monkeypatch.setattr(format, "MIGRATIONS", [*format.MIGRATIONS, migration])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, migration])
 
     migration.write_text("CREATE TABLE extra (x); DROP TABLE absent")
     with pytest.raises(StoreError, match="absent"):
@@ -163,7 +163,7 @@ def test_an_older_format_is_migrated_wholly_or_not_at_all(path, tmp_path, monkey
     migration.write_text("CREATE TABLE extra (x)")
     with opened(path) as store:
         assert list(store.read(["a"])) == ["a"]
-    assert run_sql(path, "PRAGMA user_version") == [(len(format.MIGRATIONS),)]
+    assert run_sql(path, "PRAGMA user_version") == [(len(schema.MIGRATIONS),)]
 
 
 def test_purging_leaves_no_rows_behind(path):
@@ -171,9 +171,20 @@ def test_purging_leaves_no_rows_behind(path):
         rig = Rig(store, SetClock())
         rig.start(job("a", key="k", watched=True))
         rig.settle("a")
+        assert store.insert([job("a", queue="never used")], 0) == {"a"}
         assert store.purge(JobFilter(), START + 1, 10) == 1
-    for table in ("job", "lane", "ready", "claim", "outcome", "watched", "head"):
+    for table in ("job", "pair", "ready", "claim", "outcome", "watched", "head"):
         assert run_sql(path, f"SELECT * FROM {table}") == []
+
+
+def test_a_purge_sets_needed_parents_aside(path):
+    with opened(path) as store:
+        rig = Rig(store, SetClock())
+        rig.start(job("parent"), job("child"))
+        rig.apply(edges=[Edge("parent", "child")])
+        rig.settle("parent")
+        assert store.purge(JobFilter(), START + 1, 10) == 0
+        assert run_sql(path, "SELECT aside_for FROM outcome") == [(rig.row("child").seq,)]
 
 
 @pytest.mark.parametrize("oldest_first", [False, True])

@@ -2,20 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 
+import apsw
+
 from oxcart.model import Change, JobRow, State
 from oxcart.stores.contract import PAUSES, REVISION, Conflict
 from oxcart.stores.sqlite import jobs
-from oxcart.stores.sqlite.session import SQL, Session
+from oxcart.stores.sqlite.transaction import SQL, Transaction
 
 
-def insert(db: Session, rows: Sequence[JobRow], pauses: int) -> set[str]:
-    if len(rows) == 1 and _insert_plain(db, rows[0], pauses):
-        return set()
+def enqueue(connection: apsw.Connection, namespace: int, row: JobRow, pauses: int) -> bool:
+    """The everyday insert, in one statement. Says no to anything else, having written nothing."""
+    has_run = (row.worker, row.started_at, row.ended_at, row.result) != (None, None, None, None)
+    if row.state != State.QUEUED or row.key or row.watched or has_run:
+        return False
+    values = (
+        namespace, PAUSES, pauses, row.queue, row.task, row.id, row.priority,
+        row.created_at, row.run_at, row.options, row.ledger, row.args,
+    )  # fmt: skip
+    before = connection.total_changes()
+    connection.execute(SQL["enqueue"], values)
+    return connection.total_changes() > before
+
+
+def insert(db: Transaction, rows: Sequence[JobRow], pauses: int) -> set[str]:
     _expect(db, PAUSES, pauses)
     return jobs.insert(db, rows)
 
 
-def apply(db: Session, change: Change) -> None:
+def apply(db: Transaction, change: Change) -> None:
     for key, version in change.expect.items():
         _expect(db, key, version)
     if change.records:
@@ -31,29 +45,12 @@ def apply(db: Session, change: Change) -> None:
     _write_mail(db, change)
 
 
-def _insert_plain(db: Session, row: JobRow, pauses: int) -> bool:
-    """The everyday enqueue, in two statements. Says no to anything else, having written nothing."""
-    has_run = (row.worker, row.started_at, row.ended_at, row.result) != (None,) * 4
-    if row.state != State.QUEUED or row.key or row.watched or has_run:
-        return False
-    values = (
-        db.namespace, row.queue, row.task, PAUSES, pauses,
-        row.id, row.priority, row.created_at, row.run_at, row.options, row.ledger, row.args,
-    )  # fmt: skip
-    db.connection.execute(SQL["add_plain_job"], values)
-    if not db.connection.changes():
-        return False
-    db.connection.execute(SQL["place_last_queued"])
-    db.topics.add("jobs")
-    return True
-
-
-def _expect(db: Session, key: str, version: int) -> None:
+def _expect(db: Transaction, key: str, version: int) -> None:
     if db.value("record_version", key=key) != version:
         raise Conflict("A record has changed since it was read")
 
 
-def _write_records(db: Session, records: Mapping[str, bytes | None]) -> None:
+def _write_records(db: Transaction, records: Mapping[str, bytes | None]) -> None:
     version = db.value("next_record_version")
     for key, value in records.items():
         if value is None:
@@ -64,7 +61,7 @@ def _write_records(db: Session, records: Mapping[str, bytes | None]) -> None:
         db.topics.add("chores")
 
 
-def _write_edges(db: Session, change: Change) -> None:
+def _write_edges(db: Transaction, change: Change) -> None:
     added = [(db.namespace, e.parent, e.child, e.position, e.open) for e in change.edges]
     db.bulk("add_edge", added)
     closing = dict.fromkeys((db.namespace, e.parent, e.child) for e in change.close_edges)
@@ -72,7 +69,7 @@ def _write_edges(db: Session, change: Change) -> None:
         raise Conflict("An edge is no longer open")
 
 
-def _write_mail(db: Session, change: Change) -> None:
+def _write_mail(db: Transaction, change: Change) -> None:
     deleting = {(db.namespace, seq) for seq in change.delete_mail}
     if db.each("delete_mail", deleting) < len(deleting):
         raise Conflict("An inbox entry has already been dealt with")

@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import apsw
 
 from oxcart.errors import StoreError, StoreUnavailable, UsageError
-from oxcart.stores.sqlite import format
-from oxcart.stores.sqlite.session import Session
+from oxcart.stores.sqlite import schema
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 DEADLINE = 10.0
 """How long a call waits for other users of the file."""
@@ -30,11 +30,11 @@ _SETTINGS = """
 """
 
 _process_lock = threading.RLock()
-_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
-_held_for_fork: list["Link"] = []
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_held_for_fork: list["Connection"] = []
 
 
-class Link:
+class Connection:
     """One connection, made on demand and used by one thread at a time."""
 
     def __init__(self, path: Path | None, writes: bool) -> None:
@@ -44,22 +44,17 @@ class Link:
         self._writes = writes
         self._connection: apsw.Connection | None = None
         with _process_lock:
-            _links.add(self)
+            _connections.add(self)
 
-    def transact(
-        self, namespace: int, work: Callable[..., T], *args: Any, **options: Any
-    ) -> tuple[T, Session]:
-        """Call `work(session, ...)` in a transaction, starting again while the file is locked."""
+    def call(self, work: Callable[[apsw.Connection, *Args], T], *args: *Args) -> T:
+        """Call `work(connection, *args)`, starting again while the file is locked."""
         began = time.monotonic()
-        # The lock and the transaction are context managers written in C, so an exception that a
-        # signal raises cannot fall between taking one and the promise to release it.
+        # The lock is a context manager written in C, so an exception that a signal raises cannot
+        # fall between taking it and the promise to release it.
         with self.lock:
             while True:
                 try:
-                    session = Session(self._idle_connection(), namespace)
-                    with session.connection:
-                        result = work(session, *args, **options)
-                    return result, session
+                    return work(self._idle_connection(), *args)
                 except apsw.Error as error:
                     waited = time.monotonic() - began
                     if not isinstance(error, apsw.BusyError) or waited >= DEADLINE:
@@ -95,14 +90,14 @@ class Link:
             connection.set_busy_timeout(500)
             # Closing folds the log into the file, which must not happen to a file that is refused.
             connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log)
-            version = format.version_of(connection, self._name)
+            version = schema.version_of(connection, self._name)
             connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, False)
             # Otherwise SQLite plans some statements afresh whenever their parameters change.
             connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, True)
             connection.execute(_SETTINGS).fetchall()
             connection.transaction_mode = "IMMEDIATE"
-            if version < len(format.MIGRATIONS):
-                format.migrate(connection, self._name)
+            if version < len(schema.MIGRATIONS):
+                schema.migrate(connection, self._name)
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
             connection.set_busy_timeout(0)
             connection.transaction_mode = "IMMEDIATE" if self._writes else "DEFERRED"
@@ -165,10 +160,10 @@ def _explain(error: apsw.Error, name: str) -> StoreError:
 def _before_fork() -> None:
     """A child would inherit SQLite's record of its locks, but not the locks, and lose data."""
     _process_lock.acquire()
-    for link in list(_links):
-        link.lock.acquire()
-        _held_for_fork.append(link)
-        link.disconnect()
+    for connection in list(_connections):
+        connection.lock.acquire()
+        _held_for_fork.append(connection)
+        connection.disconnect()
 
 
 def _after_fork() -> None:

@@ -36,7 +36,7 @@ class Doorbell:
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
         with self._lock:
             if self._database and topic not in self._pipes:
-                self._pipes[topic] = self._lay_pipe(self._database, topic)
+                self._pipes[topic] = self._open_pipe(self._database, topic)
             return self._listeners.add(topic, wake)
 
     def ring(self, topics: Collection[Topic]) -> None:
@@ -51,7 +51,7 @@ class Doorbell:
             prefix, own = self._prefix(topic), self._pipes.get(topic)
             for name in names:
                 if name.startswith(prefix) and not (own and name == own.path.name):
-                    _knock(f"{self._folder}/{name}")
+                    _signal(f"{self._folder}/{name}")
 
     def close(self) -> None:
         with self._lock:
@@ -69,7 +69,7 @@ class Doorbell:
     def _prefix(self, topic: Topic) -> str:
         return f"{self._namespace}-{topic}-"
 
-    def _lay_pipe(self, database: Path, topic: Topic) -> "_Pipe":
+    def _open_pipe(self, database: Path, topic: Topic) -> "_Pipe":
         folder = Path(self._folder)
         try:
             # Like SQLite's own side files, these are for whoever may write to the database.
@@ -97,7 +97,7 @@ class _Pipe:
         self.descriptor = os.open(unnamed, os.O_RDWR)
         unnamed.rename(path)
         self._thread = threading.Thread(
-            target=self._answer, args=[wake], name="oxcart-doorbell", daemon=True
+            target=self._read, args=[wake], name="oxcart-doorbell", daemon=True
         )
         self._thread.start()
 
@@ -108,12 +108,12 @@ class _Pipe:
         self._thread.join()
         os.close(self.descriptor)
 
-    def _answer(self, wake: Callable[[], None]) -> None:
+    def _read(self, wake: Callable[[], None]) -> None:
         while os.read(self.descriptor, 65536) and not self._closing:
             wake()
 
 
-def _knock(path: str) -> None:
+def _signal(path: str) -> None:
     """Never fails: the write that is being announced has been committed."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)

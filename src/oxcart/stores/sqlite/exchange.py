@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from oxcart.model import ENDED, Exchanged, Gate, Move, Want
 from oxcart.stores.contract import REVISION, Revoked
 from oxcart.stores.sqlite import jobs
-from oxcart.stores.sqlite.session import Session, array
-from oxcart.stores.sqlite.shelf import claim
+from oxcart.stores.sqlite.claims import claim
+from oxcart.stores.sqlite.transaction import Transaction, array
 
 
 def exchange(
-    db: Session,
+    db: Transaction,
     worker: str,
     sequence: int,
     moves: Sequence[Move],
@@ -25,7 +25,7 @@ def exchange(
     return Exchanged(offers, *db.value("outlook", revision=REVISION))
 
 
-def _settle(db: Session, worker: str, moves: Sequence[Move]) -> None:
+def _settle(db: Transaction, worker: str, moves: Sequence[Move]) -> None:
     endings, others = [], []
     for move in moves:
         extras = move.ledger, move.run_at, move.key, move.follow_ups
@@ -39,43 +39,34 @@ def _settle(db: Session, worker: str, moves: Sequence[Move]) -> None:
         _move(db, worker, others)
 
 
-def _end(db: Session, worker: str, moves: Sequence[Move]) -> None:
+def _end(db: Transaction, worker: str, moves: Sequence[Move]) -> None:
     """The usual move, which needs no write to the job's wide row."""
     outcomes = [(m.seq, m.state, m.started_at, m.ended_at, m.result) for m in moves]
-    if db.bulk("end_claims", outcomes, db.namespace, worker):
+    if ended := db.bulk("end_claims", outcomes, db.namespace, worker):
+        seqs = [move.seq for move in moves] if ended == len(moves) else [*_held(db, worker, moves)]
+        db.run("unplace_running", seqs=array(seqs))
         db.topics.add("ends")
-        seqs = array([move.seq for move in moves])
-        if db.run("notify_ended_claims", seqs=seqs, worker=worker):
-            db.topics.add("chores")
-        db.run("drop_claims", seqs=seqs, worker=worker)
+        jobs.report_ends(db, seqs)
 
 
-def _move(db: Session, worker: str, moves: Sequence[Move]) -> None:
-    seqs = array([move.seq for move in moves])
-    held = {seq: (lane, key) for seq, lane, key in db.rows("held_lanes", seqs=seqs, worker=worker)}
-    db.run("drop_claims", seqs=seqs, worker=worker)
-    values, spots, mail = [], [], []
+def _move(db: Transaction, worker: str, moves: Sequence[Move]) -> None:
+    keys = _held(db, worker, moves)
+    db.run("unplace_running", seqs=array(list(keys)))
+    values, places, mail = [], [], []
     for m in moves:
-        if m.seq in held:
-            lane, key = held.pop(m.seq)
-            spots.append((m.seq, m.state, lane, key if m.key is None else m.key))
-            values.append(
-                (
-                    m.seq,
-                    m.state,
-                    worker,
-                    m.started_at,
-                    m.ended_at,
-                    m.result,
-                    m.ledger,
-                    m.run_at,
-                    m.key,
-                )
-            )
+        if (key := keys.pop(m.seq, None)) is not None:
+            outcome = m.state, worker, m.started_at, m.ended_at, m.result
+            values.append((m.seq, *outcome, m.ledger, m.run_at, m.key))
+            places.append((m.seq, m.state, key if m.key is None else m.key))
             if m.follow_ups is not None:
                 mail.append((db.namespace, m.id, m.follow_ups, 0.0))
     db.each("move_job", values)
-    jobs.place(db, spots)
+    jobs.place(db, places)
     if db.bulk("add_mail", mail):
         db.topics.add("chores")
-    jobs.notify(db, spots)
+    jobs.report_ends(db, [seq for seq, state, _ in places if state in ENDED])
+
+
+def _held(db: Transaction, worker: str, moves: Sequence[Move]) -> dict[int, str]:
+    """The key of each of these jobs that the worker holds, by `seq`."""
+    return dict(db.rows("held_among", seqs=array([move.seq for move in moves]), worker=worker))

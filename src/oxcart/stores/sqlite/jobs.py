@@ -1,26 +1,28 @@
 """Writing job rows, and keeping the narrow table of each state in step with them."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from oxcart.model import ENDED, JobFilter, JobRow, State
+from oxcart.model import ENDED, JobRow, State
 from oxcart.stores.contract import Conflict
 from oxcart.stores.hints import TOPICS
-from oxcart.stores.sqlite.session import Session, array
+from oxcart.stores.sqlite.transaction import Transaction, array
 
-Spot = tuple[int, State, int, str]
-"""Where a job is: (seq, state, lane, key)."""
+Place = tuple[int, State, str]
+"""Where a job is: (seq, state, key)."""
 
-_PLACES = {State.QUEUED: "queued", State.RUNNING: "running", **dict.fromkeys(ENDED, "ended")}
+_TABLES = {State.QUEUED: "queued", State.RUNNING: "running", **dict.fromkeys(ENDED, "ended")}
+"""For each state with a table of its own, how the names of that table's statements end."""
 
 
-def insert(db: Session, rows: Sequence[JobRow]) -> set[str]:
+def insert(db: Transaction, rows: Sequence[JobRow]) -> set[str]:
     """Returns the ids that were taken."""
-    lanes = {pair: _lane(db, *pair) for pair in {(row.queue, row.task) for row in rows}}
+    pairs = {pair: _pair_id(db, *pair) for pair in {(row.queue, row.task) for row in rows}}
     last, namespace = db.value("last_seq"), db.namespace
     numbered = list(enumerate(rows, last + 1))
     values = [
         (
-            seq, namespace, lanes[row.queue, row.task], row.id, row.state, row.key, row.priority,
+            seq, namespace, pairs[row.queue, row.task], row.id, row.state, row.key, row.priority,
             row.created_at, row.run_at, row.worker, row.started_at, row.ended_at,
             row.options, row.ledger, row.result, row.args,
         )
@@ -31,114 +33,102 @@ def insert(db: Session, rows: Sequence[JobRow]) -> set[str]:
         stored = {seq for (seq,) in db.rows("seqs_past", seq=last)}
         taken = {row.id for seq, row in numbered if seq not in stored}
         numbered = [(seq, row) for seq, row in numbered if seq in stored]
-    place(db, [(seq, row.state, lanes[row.queue, row.task], row.key) for seq, row in numbered])
+    place(db, [(seq, row.state, row.key) for seq, row in numbered])
+    if taken:
+        db.each("drop_pair_if_unused", [(pair,) for pair in pairs.values()])
     if watched := [seq for seq, row in numbered if row.watched]:
         db.run("watch", seqs=array(watched))
     return taken
 
 
-def update(db: Session, rows: Sequence[JobRow]) -> None:
+def update(db: Transaction, rows: Sequence[JobRow]) -> None:
     found = _locate(db, [row.id for row in rows])
     if any(found[row.id][0] != row.version for row in rows):
         raise Conflict("A job has changed since it was read")
-    before = [found[row.id][1] for row in rows]
-    _unplace(db, before)
+    unplace(db, [where for _, where in found.values()])
+    numbered = [(found[row.id][1][0], row) for row in rows]
     values = [
         (
-            spot[0], row.state, row.run_at, row.key, row.options, row.ledger, row.result,
+            seq, row.state, row.run_at, row.key, row.options, row.ledger, row.result,
             row.worker, row.started_at, row.ended_at, row.args or None,
         )
-        for spot, row in zip(before, rows, strict=True)
+        for seq, row in numbered
     ]  # fmt: skip
     db.each("update_job", values)
-    after = [(spot[0], row.state, spot[2], row.key) for spot, row in zip(before, rows, strict=True)]
-    place(db, after)
-    notify(db, after)
+    places = [(seq, row.state, row.key) for seq, row in numbered]
+    place(db, places)
+    report_ends(db, _ended(places))
 
 
-def watch(db: Session, ids: Sequence[str]) -> None:
-    spots = [spot for _, spot in _locate(db, ids).values()]
-    db.run("watch", seqs=array([spot[0] for spot in spots]))
-    notify(db, spots)
+def watch(db: Transaction, ids: Sequence[str]) -> None:
+    places = [where for _, where in _locate(db, ids).values()]
+    db.run("watch", seqs=array([seq for seq, _, _ in places]))
+    report_ends(db, _ended(places))
 
 
-def promote(db: Session, now: float, limit: int) -> int:
-    due = db.rows("promote", now=now, limit=limit)
-    place(db, [(seq, State.QUEUED, lane, key) for seq, lane, key in due])
+def promote(db: Transaction, now: float, limit: int) -> int:
+    due, queued = db.rows("promote", now=now, limit=limit), State.QUEUED
+    place(db, [(seq, queued, key) for seq, key in due])
     return len(due)
 
 
-def purge(db: Session, which: JobFilter, ended_before: float, limit: int) -> int:
-    doomed = db.rows(
-        "purgeable",
-        states=array(sorted(ENDED.intersection(which.states or ENDED))),
-        queue=which.queue,
-        task=which.task,
-        ended_before=ended_before,
-        limit=limit,
-    )
-    return _delete(db, doomed)
-
-
-def delete(db: Session, ids: Sequence[str]) -> int:
-    return _delete(db, db.rows("deletable", ids=array(ids)))
-
-
-def _delete(db: Session, doomed: Sequence[tuple[int, str, int]]) -> int:
-    if doomed:
-        seqs, ids, lanes = zip(*doomed, strict=True)
-        db.run("purge", seqs=array(seqs), ids=array(ids))
-        db.each("drop_lane_if_unused", [(lane,) for lane in set(lanes)])
-    return len(doomed)
-
-
-def place(db: Session, spots: Sequence[Spot]) -> None:
+def place(db: Transaction, places: Sequence[Place]) -> None:
     """Enter jobs whose rows have just been written in the tables of their states."""
-    for state in {spot[1] for spot in spots}:
-        if state in _PLACES:
-            seqs = [spot[0] for spot in spots if spot[1] == state]
-            db.run(f"place_{_PLACES[state]}", seqs=array(seqs))
+    for state, seqs in _by_state(places).items():
+        if state in _TABLES:
+            db.run(f"place_{_TABLES[state]}", seqs=array(seqs))
         if state in TOPICS:
             db.topics.add(TOPICS[state])
-    if keyed := _keyed_lanes(spots):
-        db.each("set_head", keyed)
+    if keyed := _queued_with_key(places):
+        db.run("set_heads", seqs=array(keyed))
 
 
-def notify(db: Session, spots: Sequence[Spot]) -> None:
-    """Add a notice for each of these jobs that has ended and is watched."""
-    ended = [spot[0] for spot in spots if spot[1] in ENDED]
-    if ended and db.run("notify_watched", seqs=array(ended)):
-        db.topics.add("chores")
+def unplace(db: Transaction, places: Sequence[Place]) -> None:
+    """Take jobs out of the tables of their states, before their rows change."""
+    for state, seqs in _by_state(places).items():
+        if state in _TABLES:
+            db.run(f"unplace_{_TABLES[state]}", seqs=array(seqs))
+    if keyed := _queued_with_key(places):
+        db.run("drop_heads", seqs=array(keyed))
+        db.run("set_heads", seqs=array(keyed))
 
 
-def replace_heads(db: Session, keyed: Collection[tuple[int, str]]) -> None:
-    """After jobs have left these (lane, key) pairs."""
-    if keyed:
-        db.each("drop_head", keyed)
-        db.each("set_head", keyed)
+def report_ends(db: Transaction, seqs: Sequence[int]) -> None:
+    """Give notice of the watched ones, and let purges look at their parents again."""
+    if seqs:
+        ended = array(seqs)
+        db.run("put_back_parents", seqs=ended)
+        if db.run("notify_watched", seqs=ended):
+            db.topics.add("chores")
 
 
-def _unplace(db: Session, spots: Sequence[Spot]) -> None:
-    for state in {spot[1] for spot in spots} & _PLACES.keys():
-        db.each(f"unplace_{_PLACES[state]}", [spot[:1] for spot in spots if spot[1] == state])
-    replace_heads(db, _keyed_lanes(spots))
+def _by_state(places: Iterable[Place]) -> dict[State, list[int]]:
+    seqs = defaultdict(list)
+    for seq, state, _ in places:
+        seqs[state].append(seq)
+    return seqs
 
 
-def _keyed_lanes(spots: Sequence[Spot]) -> set[tuple[int, str]]:
-    return {(lane, key) for _, state, lane, key in spots if key and state == State.QUEUED}
+def _ended(places: Iterable[Place]) -> list[int]:
+    return [seq for seq, state, _ in places if state in ENDED]
 
 
-def _locate(db: Session, ids: Sequence[str]) -> dict[str, tuple[int, Spot]]:
-    """The version and spot of each job. All must exist."""
+def _queued_with_key(places: Iterable[Place]) -> list[int]:
+    queued = State.QUEUED
+    return [seq for seq, state, key in places if key and state == queued]
+
+
+def _locate(db: Transaction, ids: Sequence[str]) -> dict[str, tuple[int, Place]]:
+    """The version and place of each job. All must exist."""
     found = {
-        job_id: (version, (seq, state, lane, key))
-        for job_id, seq, version, state, lane, key in db.rows("locate", ids=array(ids))
+        job_id: (version, (seq, state, key))
+        for job_id, seq, version, state, key in db.rows("locate", ids=array(ids))
     }
     if len(found) < len(set(ids)):
         raise Conflict("A job no longer exists")
     return found
 
 
-def _lane(db: Session, queue: str, task: str) -> int:
-    lane: int | None = db.value("find_lane", queue=queue, task=task)
-    return lane or int(db.value("add_lane", queue=queue, task=task))
+def _pair_id(db: Transaction, queue: str, task: str) -> int:
+    found: int | None = db.value("find_pair", queue=queue, task=task)
+    return found or int(db.value("add_pair", queue=queue, task=task))

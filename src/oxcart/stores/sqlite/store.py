@@ -25,11 +25,11 @@ from oxcart.model import (
 )
 from oxcart.stores.clock import Clock
 from oxcart.stores.contract import Revoked, Store, Topic
-from oxcart.stores.sqlite import changes, jobs, reading
-from oxcart.stores.sqlite.connections import Link, create
+from oxcart.stores.sqlite import changes, jobs, reading, retention, scanning
+from oxcart.stores.sqlite.connections import Connection, create
 from oxcart.stores.sqlite.doorbell import Doorbell
 from oxcart.stores.sqlite.exchange import exchange
-from oxcart.stores.sqlite.session import Session, array
+from oxcart.stores.sqlite.transaction import Transaction, array, transact
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,8 +43,8 @@ class SQLiteStore(Store):
         self.path = None if path is None else path.resolve()
         self.shared = path is not None
         self._clock = clock
-        self._writer = Link(self.path, writes=True)
-        self._reader = Link(self.path, writes=False) if self.shared else self._writer
+        self._writer = Connection(self.path, writes=True)
+        self._reader = Connection(self.path, writes=False) if self.shared else self._writer
         self._doorbell: Doorbell | None = None
         self._namespace = 0
 
@@ -57,9 +57,13 @@ class SQLiteStore(Store):
     def open(self, namespace: str) -> None:
         if self.path:
             create(self.path)
-        number, _ = self._reader.transact(0, Session.value, "find_namespace", name=namespace)
+        number, _ = self._reader.call(
+            transact, 0, lambda db: db.value("find_namespace", name=namespace)
+        )
         if number is None:
-            number, _ = self._writer.transact(0, Session.value, "add_namespace", name=namespace)
+            number, _ = self._writer.call(
+                transact, 0, lambda db: db.value("add_namespace", name=namespace)
+            )
         self._namespace = number
         self._doorbell = self._doorbell or Doorbell(self.path, number)
 
@@ -74,6 +78,10 @@ class SQLiteStore(Store):
         return self._clock()
 
     def insert(self, rows: Sequence[JobRow], pauses: int) -> set[str]:
+        doorbell = self._require_open()
+        if len(rows) == 1 and self._writer.call(changes.enqueue, self._namespace, rows[0], pauses):
+            doorbell.ring(["jobs"])
+            return set()
         return self._write(changes.insert, rows, pauses)
 
     def apply(self, change: Change) -> None:
@@ -97,16 +105,16 @@ class SQLiteStore(Store):
 
     def note(self, worker: str, notes: Sequence[Note]) -> int:
         rows = [(self._namespace, note.job_id, note.key, note.value, worker) for note in notes]
-        return self._write(Session.each, "set_held_note", rows)
+        return self._write(Transaction.each, "set_held_note", rows)
 
     def purge(self, which: JobFilter, ended_before: float, limit: int) -> int:
-        return self._write(jobs.purge, which, ended_before, limit)
+        return self._write(retention.purge, which, ended_before, limit)
 
     def delete(self, ids: Sequence[str]) -> int:
-        return self._write(jobs.delete, ids)
+        return self._write(retention.delete, ids)
 
     def enlist(self, worker: str, lease: float, info: bytes) -> None:
-        def add(db: Session) -> None:
+        def add(db: Transaction) -> None:
             if db.run("enlist", worker=worker, lease=lease, info=info, now=self._clock()):
                 db.run("unpark_all")
 
@@ -120,17 +128,17 @@ class SQLiteStore(Store):
     def workers(self) -> list[WorkerRow]:
         return [
             WorkerRow(worker, lease, beat_at, info, bool(revoked))
-            for worker, lease, beat_at, info, revoked in self._read(Session.rows, "workers")
+            for worker, lease, beat_at, info, revoked in self._read(Transaction.rows, "workers")
         ]
 
     def revoke(self, worker: str, seen_beat: float) -> bool:
-        return bool(self._write(Session.run, "revoke", worker=worker, seen_beat=seen_beat))
+        return bool(self._write(Transaction.run, "revoke", worker=worker, seen_beat=seen_beat))
 
     def held(self, worker: str) -> list[JobRow]:
         return self._read(reading.held, worker)
 
     def forget(self, worker: str) -> None:
-        def remove(db: Session) -> None:
+        def remove(db: Transaction) -> None:
             if db.run("forget", worker=worker):
                 db.run("unpark_all")
 
@@ -140,7 +148,7 @@ class SQLiteStore(Store):
         return self._read(reading.read, ids, bare)
 
     def unfinished(self, ids: Sequence[str]) -> set[str]:
-        return {job_id for (job_id,) in self._read(Session.rows, "unfinished", ids=array(ids))}
+        return {job_id for (job_id,) in self._read(Transaction.rows, "unfinished", ids=array(ids))}
 
     def scan(
         self,
@@ -150,7 +158,7 @@ class SQLiteStore(Store):
         oldest_first: bool = False,
         bare: bool = False,
     ) -> list[JobRow]:
-        return self._read(reading.scan, which, limit, cursor, oldest_first, bare)
+        return self._read(scanning.scan, which, limit, cursor, oldest_first, bare)
 
     def counts(self) -> list[Count]:
         return self._read(reading.counts)
@@ -187,22 +195,26 @@ class SQLiteStore(Store):
         return self._require_open().listen(topic, wake)
 
     def _write(
-        self, work: Callable[Concatenate[Session, P], T], /, *args: P.args, **options: P.kwargs
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **options: P.kwargs
     ) -> T:
         doorbell = self._require_open()
-        result, db = self._writer.transact(self._namespace, work, *args, **options)
-        if db.topics:
-            doorbell.ring(db.topics)
+        result, topics = self._writer.call(
+            transact, self._namespace, lambda db: work(db, *args, **options)
+        )
+        if topics:
+            doorbell.ring(topics)
         return result
 
     def _read(
-        self, work: Callable[Concatenate[Session, P], T], /, *args: P.args, **options: P.kwargs
+        self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **options: P.kwargs
     ) -> T:
         self._require_open()
-        return self._reader.transact(self._namespace, work, *args, **options)[0]
+        return self._reader.call(transact, self._namespace, lambda db: work(db, *args, **options))[
+            0
+        ]
 
     def _select(self, kind: type[T], statement: str, **parameters: Any) -> list[T]:
-        return [kind(*row) for row in self._read(Session.rows, statement, **parameters)]
+        return [kind(*row) for row in self._read(Transaction.rows, statement, **parameters)]
 
     def _require_open(self) -> Doorbell:
         if (doorbell := self._doorbell) is None:

@@ -7,11 +7,15 @@ from msgspec.structs import replace
 
 from oxcart.model import ENDED, Backlog, Count, Gate, JobRow, Move, State, Want
 
+DONE = (State.COMPLETED, State.CANCELLED)
+
 
 class Reference:
     def __init__(self, gates: Sequence[Gate]) -> None:
         self.rows: dict[str, JobRow] = {}
         """In the order of insertion."""
+        self.edges: set[tuple[str, str]] = set()
+        """(parent, child)"""
         self.notices: Counter[str] = Counter()
         self._gates = gates
         self._claimed: list[tuple[float, JobRow]] = []
@@ -61,10 +65,13 @@ class Reference:
         return len(due)
 
     def purge(self, before: float) -> int:
-        old = [row for row in self.having(*ENDED) if (row.ended_at or 0) < before]
-        for row in old:
-            del self.rows[row.id]
-        return len(old)
+        """Again and again, since a job that goes may leave its parents unneeded."""
+        needed = {p for p, child in self.edges if self.rows[child].state not in DONE}
+        old = {row.id for row in self.having(*ENDED) if (row.ended_at or 0) < before} - needed
+        for id in old:
+            del self.rows[id]
+        self.edges = {ends for ends in self.edges if old.isdisjoint(ends)}
+        return len(old) + self.purge(before) if old else 0
 
     def having(self, *states: State) -> list[JobRow]:
         return [row for row in self.rows.values() if row.state in states]

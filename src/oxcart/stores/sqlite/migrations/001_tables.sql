@@ -1,7 +1,7 @@
 -- A map of the tables.
 --
 --   namespace  gives each namespace a small number
---   lane       gives each (namespace, queue, task) a small number
+--   pair       gives each (namespace, queue, task) a small number. A lane is a pair and a key
 --   job        every job, in full. Claiming a job and completing it leave this wide row alone:
 --     ready      the queued jobs, lane by lane and in order
 --     claim      the running jobs. It overrides the job's row
@@ -17,6 +17,8 @@
 --   counter    numbers that must never be used again
 --
 --   job_now    (view) each job with its overrides applied
+--   ended_job  (view) each ended job, with a child that still needs it
+--   enqueue    (view) an insert into it stores a plain queued job, in a single statement
 --   jobs       (view) the same for people: the only name here that is public
 --
 -- Times are Unix seconds. `rank` is minus the priority, so that every column of an order ascends.
@@ -27,7 +29,7 @@ CREATE TABLE namespace (
     name TEXT NOT NULL UNIQUE
 );
 
-CREATE TABLE lane (
+CREATE TABLE pair (
     id INTEGER PRIMARY KEY,
     namespace INTEGER NOT NULL,
     queue TEXT NOT NULL,
@@ -38,7 +40,7 @@ CREATE TABLE lane (
 CREATE TABLE job (
     seq INTEGER PRIMARY KEY,
     namespace INTEGER NOT NULL,
-    lane INTEGER NOT NULL,
+    pair INTEGER NOT NULL,
     id TEXT NOT NULL,
     state TEXT NOT NULL,
     key TEXT NOT NULL,
@@ -56,23 +58,23 @@ CREATE TABLE job (
     args BLOB NOT NULL
 );
 CREATE UNIQUE INDEX job_by_id ON job (namespace, id);
-CREATE INDEX job_waiting ON job (lane) WHERE state = 'waiting';
-CREATE INDEX job_scheduled ON job (lane, started_at, run_at) WHERE state = 'scheduled';
+CREATE INDEX job_waiting ON job (pair) WHERE state = 'waiting';
+CREATE INDEX job_scheduled ON job (pair, started_at, run_at) WHERE state = 'scheduled';
 CREATE INDEX job_due ON job (namespace, run_at) WHERE state = 'scheduled';
 
 CREATE TABLE ready (
-    lane INTEGER NOT NULL,
+    pair INTEGER NOT NULL,
     key TEXT NOT NULL,
     rank INTEGER NOT NULL,
     run_at REAL NOT NULL,
     seq INTEGER NOT NULL,
-    PRIMARY KEY (lane, key, rank, run_at, seq)
+    PRIMARY KEY (pair, key, rank, run_at, seq)
 ) WITHOUT ROWID;
 
 CREATE TABLE claim (
     seq INTEGER PRIMARY KEY,
     namespace INTEGER NOT NULL,
-    lane INTEGER NOT NULL,
+    pair INTEGER NOT NULL,
     key TEXT NOT NULL,
     worker TEXT,
     started_at REAL
@@ -81,27 +83,30 @@ CREATE TABLE claim (
 -- `seq` is not the rowid, so that jobs which end together share pages however far apart they began.
 CREATE TABLE outcome (
     seq INTEGER NOT NULL UNIQUE,
-    lane INTEGER NOT NULL,
+    pair INTEGER NOT NULL,
     state TEXT NOT NULL,
     worker TEXT,
     started_at REAL,
     ended_at REAL,
+    -- A child that a purge found to need this job. Purges skip the job until that one ends or goes.
+    aside_for INTEGER,
     result BLOB
 );
-CREATE INDEX outcome_by_age ON outcome (lane, state, ended_at);
+CREATE INDEX outcome_by_age ON outcome (pair, state, aside_for, ended_at);
+CREATE INDEX outcome_aside ON outcome (aside_for) WHERE aside_for IS NOT NULL;
 
 CREATE TABLE watched (seq INTEGER PRIMARY KEY);
 
 CREATE TABLE head (
-    lane INTEGER NOT NULL,
+    pair INTEGER NOT NULL,
     key TEXT NOT NULL,
     rank INTEGER NOT NULL,
     run_at REAL NOT NULL,
     seq INTEGER NOT NULL,
     parked_until REAL,
-    PRIMARY KEY (lane, key)
+    PRIMARY KEY (pair, key)
 ) WITHOUT ROWID;
-CREATE INDEX head_in_order ON head (lane, parked_until, rank, run_at, seq);
+CREATE INDEX head_in_order ON head (pair, parked_until, rank, run_at, seq);
 
 CREATE TABLE spending (
     namespace INTEGER NOT NULL,
@@ -168,7 +173,7 @@ INSERT INTO counter VALUES (0, 0);
 
 CREATE VIEW job_now AS
 SELECT
-    job.seq, job.namespace, job.lane, job.id, lane.queue, lane.task, job.key, job.priority,
+    job.seq, job.namespace, job.pair, job.id, pair.queue, pair.task, job.key, job.priority,
     job.created_at, job.run_at, job.options, job.ledger, job.args,
     coalesce(outcome.state, iif(claim.seq, 'running', job.state)) AS state,
     iif(outcome.seq, outcome.worker, iif(claim.seq, claim.worker, job.worker)) AS worker,
@@ -181,10 +186,49 @@ SELECT
     -- from an earlier, purged job with the same id.
     (job.seq << 16) + 3 * job.writes + iif(outcome.seq, 2, claim.seq IS NOT NULL) AS version
 FROM job
-LEFT JOIN lane ON lane.id = job.lane
+LEFT JOIN pair ON pair.id = job.pair
 LEFT JOIN claim ON claim.seq = job.seq
 LEFT JOIN outcome ON outcome.seq = job.seq
 LEFT JOIN watched ON watched.seq = job.seq;
+
+CREATE VIEW ended_job AS
+SELECT
+    job.seq, job.namespace, outcome.pair, job.id, outcome.state, outcome.ended_at, aside_for,
+    (
+        -- Ids mostly rise with time, so the last child is the likeliest to be unfinished.
+        SELECT child.seq FROM edge
+        CROSS JOIN job_now AS child ON child.namespace = edge.namespace AND child.id = edge.child
+        WHERE edge.namespace = job.namespace AND edge.parent = job.id
+            AND child.state NOT IN ('completed', 'cancelled')
+        ORDER BY edge.child DESC LIMIT 1
+    ) AS needed_by
+FROM outcome JOIN job USING (seq);
+
+-- Stores nothing if the pair is new, the id is taken or the record `guard` is not at `version`.
+CREATE VIEW enqueue (
+    namespace, guard, version, queue, task, id, priority, created_at, run_at, options, ledger, args
+) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL WHERE false;
+
+CREATE TRIGGER enqueue INSTEAD OF INSERT ON enqueue
+WHEN new.version = coalesce(
+    (SELECT version FROM record WHERE namespace = new.namespace AND key = new.guard), 0
+)
+BEGIN
+    INSERT OR IGNORE INTO job (
+        seq, namespace, pair, id, state, key, priority, created_at, run_at, options, ledger, args
+    ) VALUES (
+        (SELECT max(purged_seq, coalesce((SELECT max(seq) FROM job), 0)) + 1 FROM counter),
+        new.namespace,
+        (
+            SELECT id FROM pair
+            WHERE namespace = new.namespace AND queue = new.queue AND task = new.task
+        ),
+        new.id, 'queued', '', new.priority, new.created_at, new.run_at,
+        new.options, new.ledger, new.args
+    );
+    INSERT INTO ready
+    SELECT pair, key, -priority, run_at, seq FROM job WHERE seq = last_insert_rowid() AND changes();
+END;
 
 -- For your own queries, from another process. `args` and `result` are JSON text. `worker` and
 -- `started_at` are those of the latest attempt.

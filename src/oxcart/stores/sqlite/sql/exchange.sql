@@ -8,26 +8,13 @@ WHERE namespace = :namespace AND id = :worker AND NOT revoked
 -- name: end_claims
 -- A row is (seq, state, started_at, ended_at, result).
 INSERT OR IGNORE INTO outcome
-SELECT seq, lane, column2, worker, column3, column4, column5
+SELECT seq, pair, column2, worker, column3, column4, NULL, column5
 FROM (VALUES (?, ?, ?, ?, ?)) CROSS JOIN claim ON seq = column1
 WHERE namespace = ? AND worker = ?;
 
--- name: notify_ended_claims
-INSERT INTO mail (namespace, job_id)
-SELECT job.namespace, job.id
-FROM json_each(:seqs)
-CROSS JOIN watched ON watched.seq = value
-CROSS JOIN claim USING (seq)
-CROSS JOIN job USING (seq)
-WHERE claim.namespace = :namespace AND claim.worker = :worker;
-
--- name: drop_claims
-DELETE FROM claim
+-- name: held_among
+SELECT seq, key FROM claim
 WHERE seq IN (SELECT value FROM json_each(:seqs)) AND namespace = :namespace AND worker = :worker;
-
--- name: held_lanes
-SELECT seq, lane, claim.key FROM json_each(:seqs) CROSS JOIN claim ON seq = value
-WHERE namespace = :namespace AND worker = :worker;
 
 -- name: move_job
 UPDATE job
@@ -37,40 +24,50 @@ SET state = ?2, worker = ?3, started_at = ?4, ended_at = ?5, result = ?6,
 WHERE seq = ?1;
 
 -- name: stocked
-SELECT queue, task, id, EXISTS (SELECT 1 FROM head WHERE head.lane = lane.id)
-FROM lane
-WHERE namespace = :namespace AND EXISTS (SELECT 1 FROM ready WHERE ready.lane = lane.id);
+SELECT queue, task, id, EXISTS (SELECT 1 FROM head WHERE head.pair = pair.id)
+FROM pair
+WHERE namespace = :namespace AND EXISTS (SELECT 1 FROM ready WHERE ready.pair = pair.id);
 
 -- name: lane_entries
 -- Large arguments are left until the job has been chosen.
-SELECT rank, ready.run_at, seq, length(args), ready.lane, ready.key,
+SELECT rank, ready.run_at, seq, length(args), ready.pair, ready.key,
     id, iif(length(args) <= 2048, args, NULL), options, ledger
 FROM ready CROSS JOIN job USING (seq)
-WHERE ready.lane = ? AND ready.key = ?
+WHERE ready.pair = ? AND ready.key = ?
 ORDER BY rank, ready.run_at, seq;
 
 -- name: head_entries
-SELECT rank, head.run_at, seq, length(args), head.lane, head.key,
+SELECT rank, head.run_at, seq, length(args), head.pair, head.key,
     id, iif(length(args) <= 2048, args, NULL), options, ledger
 FROM head CROSS JOIN job USING (seq)
-WHERE head.lane = ? AND parked_until IS NULL
+WHERE head.pair = ? AND parked_until IS NULL
 ORDER BY rank, head.run_at, seq;
 
 -- name: args
 SELECT seq, args FROM json_each(:seqs) CROSS JOIN job ON seq = value;
 
--- name: claim_up_to
+-- name: claim_front
+-- All of a pair's jobs without a key, up to and including one.
 INSERT OR FAIL INTO claim
-SELECT seq, ?6, lane, key, ?7, ?8 FROM ready
-WHERE lane = ?1 AND key = ?2 AND (rank, run_at, seq) <= (?3, ?4, ?5);
+SELECT seq, :namespace, pair, key, :worker, :now FROM ready
+WHERE pair = :pair AND key = '' AND (rank, run_at, seq) <= (:rank, :run_at, :seq);
+DELETE FROM ready WHERE pair = :pair AND key = '' AND (rank, run_at, seq) <= (:rank, :run_at, :seq);
 
--- name: unready_up_to
-DELETE FROM ready WHERE lane = ?1 AND key = ?2 AND (rank, run_at, seq) <= (?3, ?4, ?5);
+-- name: claim_each
+INSERT OR FAIL INTO claim
+SELECT seq, namespace, pair, job.key, :worker, :now
+FROM json_each(:seqs) CROSS JOIN job ON seq = value;
 
 -- name: running
-SELECT queue, task, key, count(*) FROM claim CROSS JOIN lane ON lane.id = claim.lane
-WHERE claim.namespace = :namespace
-GROUP BY claim.lane, key;
+SELECT queue, task, key, count(*) FROM claim CROSS JOIN pair ON pair.id = claim.pair
+WHERE claim.pair IN (
+    SELECT id FROM pair
+    WHERE namespace = :namespace AND (
+        queue IN (SELECT value FROM json_each(:queues))
+        OR task IN (SELECT value FROM json_each(:tasks))
+    )
+)
+GROUP BY claim.pair, key;
 
 -- name: spent
 SELECT coalesce(sum(claims), 0), coalesce(min(until), 0.0) FROM spending
@@ -84,14 +81,14 @@ ON CONFLICT DO UPDATE SET claims = claims + excluded.claims;
 DELETE FROM spending WHERE namespace = :namespace AND until <= :now;
 
 -- name: park
-UPDATE head SET parked_until = ? WHERE lane = ? AND key = ?;
+UPDATE head SET parked_until = ? WHERE pair = ? AND key = ?;
 
 -- name: unpark
 UPDATE head INDEXED BY head_in_order SET parked_until = NULL
-WHERE lane = :lane AND parked_until <= :now;
+WHERE pair = :pair AND parked_until <= :now;
 
 -- name: first_unparking
-SELECT min(parked_until) FROM head WHERE lane = :lane;
+SELECT min(parked_until) FROM head WHERE pair = :pair;
 
 -- name: outlook
 SELECT

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from oxcart.model import (
     ENDED,
+    Edge,
     Gate,
     JobFilter,
     JobRow,
@@ -50,8 +51,16 @@ class Walk:
             rig.enlist(worker)
 
     def step(self) -> None:
-        steps = [self.insert, self.exchange, self.update, self.watch, self.wait, self.purge]
-        self.random.choices(steps, weights=[4, 8, 3, 1, 3, 1])[0]()
+        steps = [
+            self.insert,
+            self.exchange,
+            self.update,
+            self.watch,
+            self.wait,
+            self.link,
+            self.purge,
+        ]
+        self.random.choices(steps, weights=[4, 8, 3, 1, 3, 2, 2])[0]()
 
     def insert(self) -> None:
         pick = self.random.choice
@@ -107,9 +116,17 @@ class Walk:
         self.rig.clock.advance(self.random.choice([1, 1, 3]))
         assert self.rig.store.promote(1000) == self.reference.promote(self.rig.clock())
 
+    def link(self) -> None:
+        for parent in self._some_ids():
+            for child in self._some_ids():
+                if parent < child:
+                    self.rig.apply(edges=[Edge(parent, child, int(parent[1:]), open=False)])
+                    self.reference.edges.add((parent, child))
+
     def purge(self) -> None:
         before = self._time()
-        assert self.rig.store.purge(JobFilter(), before, 1000) == self.reference.purge(before)
+        pages = iter(lambda: self.rig.store.purge(JobFilter(), before, 3), 0)
+        assert sum(pages) == self.reference.purge(before)
 
     def compare(self) -> None:
         store, reference = self.rig.store, self.reference

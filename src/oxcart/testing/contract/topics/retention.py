@@ -1,5 +1,7 @@
 """Deleting jobs that have ended."""
 
+import pytest
+
 from oxcart.model import (
     ENDED,
     Edge,
@@ -91,6 +93,44 @@ class Retention(Fixtures):
         )
         assert rig.store.purge(JobFilter(), LATER, 1) == 1
         assert rig.store.read(["free"]) == {}
+
+    @pytest.mark.parametrize("how", ["move", "move with a ledger", "update", "purge", "delete"])
+    def test_a_parent_that_was_passed_over_goes_once_it_is_not_needed(
+        self, rig: Rig, how: str
+    ) -> None:
+        parents = JobFilter(queue="parents")
+        rig.start(job("c0"), job("c1"))
+        rig.apply(
+            inserts=[job_in(State.COMPLETED, "p", queue="parents")],
+            edges=[Edge("p", "c0", open=False), Edge("p", "c1", open=False)],
+        )
+        for child in ("c1", "c0"):
+            assert rig.store.purge(parents, LATER, 10) == 0
+            assert ids(rig.store.scan(parents, 10)) == ["p"]
+            if how == "update":
+                rig.update(child, state=State.CANCELLED, ended_at=START)
+            elif how.startswith("move"):
+                rig.settle(child, ledger=None if how == "move" else b"l")
+            else:
+                rig.settle(child, State.FAILED)
+                assert rig.store.purge(parents, LATER, 10) == 0
+                if how == "purge":
+                    assert rig.store.purge(JobFilter([State.FAILED]), LATER, 10) == 1
+                else:
+                    assert rig.store.delete([child]) == 1
+        assert rig.store.purge(parents, LATER, 10) == 1
+
+    def test_a_parent_that_was_passed_over_can_run_again(self, rig: Rig) -> None:
+        rig.apply(
+            inserts=[job_in(State.FAILED, "p"), job_in(State.WAITING, "c")], edges=[Edge("p", "c")]
+        )
+        assert rig.store.purge(JobFilter(), LATER, 10) == 0
+        rig.update("p", state=State.QUEUED, ended_at=None)
+        rig.update("c", state=State.CANCELLED, ended_at=START)
+        assert rig.store.purge(JobFilter(), LATER, 10) == 1
+        assert rig.claim() == ["p"]
+        rig.settle("p")
+        assert rig.store.purge(JobFilter(), LATER, 10) == 1
 
     def test_delete_takes_only_the_named_jobs_that_have_ended(self, rig: Rig) -> None:
         rig.enlist()

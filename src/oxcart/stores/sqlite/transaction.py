@@ -1,10 +1,10 @@
-"""Running named statements on one connection, for one namespace."""
+"""Running named statements inside a transaction, for one namespace."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import apsw
 import msgspec
@@ -22,6 +22,7 @@ ROWS_AT_ONCE = 32
 """Starting a statement costs more than writing a row, so bulk writes bind this many rows to one."""
 
 Row = tuple[Any, ...]
+T = TypeVar("T")
 
 
 def array(values: Sequence[str] | Sequence[int]) -> str:
@@ -29,7 +30,7 @@ def array(values: Sequence[str] | Sequence[int]) -> str:
     return msgspec.json.encode(values).decode()
 
 
-class Session:
+class Transaction:
     """Named parameters are given as keywords, and `:namespace` is filled in."""
 
     def __init__(self, connection: apsw.Connection, namespace: int) -> None:
@@ -41,6 +42,11 @@ class Session:
     def rows(self, statement: str, /, **parameters: Any) -> list[Row]:
         parameters["namespace"] = self.namespace
         return self.connection.execute(SQL[statement], parameters).fetchall()
+
+    def cursor(self, statement: str, /, **parameters: Any) -> apsw.Cursor:
+        """Rows that are read lazily. Close it before writing to its tables."""
+        parameters["namespace"] = self.namespace
+        return self.connection.execute(SQL[statement], parameters)
 
     def value(self, statement: str, /, **parameters: Any) -> Any:
         """The only value of the only row, or `None`."""
@@ -67,6 +73,17 @@ class Session:
             self.connection.execute(_widened(statement, len(chunk)), (*chain(*chunk), *shared))
             written += self.connection.changes()
         return written
+
+
+def transact(
+    connection: apsw.Connection, namespace: int, work: Callable[[Transaction], T]
+) -> tuple[T, set[Topic]]:
+    """Commit `work`, or roll it back. Returns its result, and the topics to announce."""
+    db = Transaction(connection, namespace)
+    # This context manager is written in C, so no signal can leave the transaction open.
+    with connection:
+        result = work(db)
+    return result, db.topics
 
 
 @cache

@@ -29,7 +29,7 @@ WHERE namespace = :namespace AND id = :worker
 
 -- name: unpark_all
 UPDATE head INDEXED BY head_in_order SET parked_until = NULL
-WHERE lane IN (SELECT id FROM lane WHERE namespace = :namespace) AND parked_until IS NOT NULL;
+WHERE pair IN (SELECT id FROM pair WHERE namespace = :namespace) AND parked_until IS NOT NULL;
 
 -- name: record_version
 SELECT coalesce(max(version), 0) FROM record WHERE namespace = :namespace AND key = :key;
