@@ -25,3 +25,8 @@ def test_a_schedule_goes_by_the_last_part_of_its_name(oxcart, project):
     assert shop.app.job(oxcart.json("schedules", "run", "nightly")["id"]).info().state == "queued"
     assert oxcart.json("pause", "--schedule", "nightly")["name"] == "shop.nightly"
     assert "paused (hold)" in oxcart("schedules").stdout
+
+
+def test_a_pause_under_a_short_name_can_be_undone(oxcart, shop):
+    shop.app.pause(task="add")
+    assert oxcart.json("resume", "--task", "add")["was_paused"]

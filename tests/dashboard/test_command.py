@@ -5,6 +5,7 @@ import sys
 from contextlib import closing, contextmanager
 
 import httpx
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -25,6 +26,7 @@ def running(*arguments, token=None):
             line = next(line for line in p.stdout if "http://" in line)
             address, made = re.search(r"(http://127.0.0.1:\d+)/(?:#token=(\S+))?$", line).groups()
             assert bool(made) != bool(token)
+            assert {c.laddr.ip for c in psutil.Process(p.pid).net_connections()} == {"127.0.0.1"}
             headers = {"authorization": f"Bearer {token or made}"}
             with httpx.Client(
                 base_url=address, headers=headers, trust_env=False, timeout=60

@@ -24,7 +24,7 @@ LONGEST_ANSWER = 4096
 
 
 def _or_endpoint(through_store: Command) -> Command:
-    """An endpoint is asked without any app, so this comes before one is checked for."""
+    """An endpoint is asked without any app, so this comes before one is looked for."""
 
     @functools.wraps(through_store)
     def run(endpoint: str | None, timeout: float, as_json: bool, **rest: Any) -> None:

@@ -69,6 +69,9 @@ def _target(app: App, targets: dict[str, str | None]) -> tuple[str, str]:
     if len(named) != 1:
         raise ConfigurationError("Give exactly one of --queue, --task, --schedule or --webhook")
     [(kind, name)] = named
+    # A pause under this very name must stay within reach, even if the name is short for another.
+    if (kind, name) in Pauses.read(app.engine.store).all:
+        return kind, name
     if kind == "schedule":
         return kind, parsing.schedule_name(app, name)
     return kind, parsing.task_name(app, name) if kind == "task" else name

@@ -11,6 +11,8 @@ TASKS = {
         "BACKEND": "oxcart.django.Backend",
         "QUEUES": ["default", "mail"],
         "OPTIONS": {
+            "lifespan": "mysite.runtime.lifespan",
+            "propagate": ["mysite.runtime.tenant"],
             "tasks": {
                 "orders.tasks.charge": {
                     "retry": Retry(3, delay=0.01),

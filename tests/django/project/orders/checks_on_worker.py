@@ -12,8 +12,9 @@ from django.db import transaction
 from django.utils import timezone
 
 from mail.tasks import digest, interrupted, still_connected
+from mysite.runtime import tenant
 from orders.models import Heard, Order
-from orders.tasks import Declined, charge, connect, pay
+from orders.tasks import Declined, charge, connect, pay, surroundings
 from oxcart.django import app
 
 
@@ -59,6 +60,9 @@ def check_jobs(worker):
     retried = finished(charge.enqueue("ann", works_at=2))
     assert retried.return_value == [retried.id, 2]
     assert [error.exception_class for error in retried.errors] == [Declined]
+
+    tenant.set("acme")
+    assert finished(surroundings.enqueue()).return_value == ["a client", "acme"]
 
     first, second = (finished(connect.enqueue()).return_value for _ in range(2))
     assert first == second and not second["was_connected"]

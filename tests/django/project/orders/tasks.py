@@ -2,7 +2,9 @@ import os
 
 from django.db import connection
 
+import oxcart
 from mysite.api import task
+from mysite.runtime import tenant
 from orders.models import Heard, Order
 from oxcart import Fail, Snooze
 from oxcart.django import app
@@ -41,6 +43,11 @@ def end(how, heard=False):
     if how == "snooze" and Heard.objects.count() == 1:
         raise Snooze(0.01)
     raise {"fail": Fail, "uncovered": KeyError}.get(how, Declined)(how)
+
+
+@task
+def surroundings():
+    return oxcart.context().state, tenant.get()
 
 
 @task
