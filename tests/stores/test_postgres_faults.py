@@ -17,7 +17,7 @@ import pytest
 
 from oxcart.errors import StoreUnavailable
 from oxcart.model import Gate, State
-from oxcart.stores.postgres import exchange
+from oxcart.stores.postgres.link import Link
 from oxcart.testing.contract.rig import ids, job, jobs, move, want
 from tests.support import eventually
 from tests.support.postgres import PostgresServer, opened
@@ -169,11 +169,11 @@ def test_an_insert_whose_reply_is_lost_can_be_repeated(proxied_url, proxy):
         assert rig.claim() == ["a"]
 
 
-@pytest.mark.parametrize(("key", "request_"), [("", b"oxcart.exchange"), ("k", b"take_chosen")])
-def test_a_claim_whose_reply_is_lost_strands_nothing(proxied_url, proxy, key, request_):
+@pytest.mark.parametrize("key", ["", "k"])
+def test_a_claim_whose_reply_is_lost_strands_nothing(proxied_url, proxy, key):
     with opened(proxied_url) as rig:
         rig.put(job("a", key=key))
-        proxy.lose_reply(request_)
+        proxy.lose_reply(b"oxcart.exchange")
         with pytest.raises(StoreUnavailable):
             rig.claim()
         rig.exchange()
@@ -205,26 +205,31 @@ def test_a_beat_waits_for_neither_the_pool_nor_an_exchange(postgres_server, post
         settling.result()
 
 
-def test_a_frozen_worker_does_not_keep_a_gate_locked(postgres_url, monkeypatch):
-    gate = Gate("g", queue="q", concurrency=1)
-    choose, frozen, thaw = exchange.choose, threading.Event(), threading.Event()
+@pytest.mark.parametrize("bulk", ["args", "options", "ledger"])
+def test_a_worker_that_stops_reading_does_not_keep_the_gates_locked(
+    postgres_server, postgres_url, monkeypatch, bulk
+):
+    gate = Gate("g", queue="q", concurrency=501)
+    # A Unix socket holds the least.
+    url = f"{postgres_url}?host={postgres_server.folder}&timeout=60"
+    next_result, thaw = Link._next_result, threading.Event()
 
-    def freeze_once(*arguments):
-        if not frozen.is_set():
-            frozen.set()
+    def next_result_unless_frozen(link, deadline):
+        if threading.current_thread() is not threading.main_thread():
             thaw.wait(60)
-        return choose(*arguments)
+        return next_result(link, deadline)
 
-    monkeypatch.setattr(exchange, "choose", freeze_once)
-    with opened(f"{postgres_url}?timeout=60") as rig, ThreadPoolExecutor() as threads:
-        rig.put(job("a"), job("b"))
-        stuck = threads.submit(rig.claim, gate, worker="frozen")
+    with opened(url) as rig, ThreadPoolExecutor() as threads:
+        rig.put(*jobs("big", 500, **{bulk: b"1" * 2000}), job("a"), job("b"))
+        rig.enlist("frozen")
+        monkeypatch.setattr(Link, "_next_result", next_result_unless_frozen)
+        stuck = threads.submit(rig.claim, gate, count=500, worker="frozen")
         try:
-            assert frozen.wait(30)
+            eventually(lambda: rig.store.held("frozen"))
             assert rig.claim(gate) == ["a"]
         finally:
             thaw.set()
-        assert isinstance(stuck.exception(), StoreUnavailable)
+        assert len(stuck.result()) == 500
 
 
 class Interrupt(BaseException):

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from oxcart.model import Change, Edge, Gate, JobFilter, Mail, Note, State
 from oxcart.stores.contract import Conflict
 from oxcart.stores.postgres import writes
+from oxcart.stores.postgres.exchange import SIDE_BY_SIDE
 from oxcart.stores.postgres.link import BEGIN, COMMIT, Link, Statement
+from oxcart.testing.contract.reference import Reference
 from oxcart.testing.contract.rig import START, ids, job, job_in, jobs, move, want
 from tests.support import eventually
 from tests.support.postgres import opened
@@ -39,10 +41,14 @@ def old_snapshot(postgres_url):
         yield
 
 
+@pytest.mark.parametrize("keys", [0, 1, MANY])
 @pytest.mark.parametrize("gates", [(), (Gate("g", queue="q", rate=10**6, window=1),)])
-def test_claims_do_not_walk_over_rows_that_an_old_snapshot_pins(postgres_url, old_snapshot, gates):
+def test_claims_do_not_walk_over_rows_that_an_old_snapshot_pins(
+    postgres_url, old_snapshot, gates, keys
+):
     with opened(f"{postgres_url}?pool_size=1") as rig:
-        rig.put(*jobs("t", MANY), *jobs("u", 10, task="u"))
+        rig.put(*(job(f"t{n}", key=str(n % keys) if keys else "") for n in range(MANY)))
+        rig.put(*jobs("u", 10, task="u"))
         rig.claim(*gates, count=MANY)
         rig.claim(*gates, count=1)
         before = rows_read(rig)
@@ -50,11 +56,12 @@ def test_claims_do_not_walk_over_rows_that_an_old_snapshot_pins(postgres_url, ol
         assert rows_read(rig) - before < 200
 
 
-def test_the_cursor_goes_back_for_whatever_arrives_behind_it(postgres_url, old_snapshot):
+@pytest.mark.parametrize("key", ["", "k"])
+def test_the_cursor_goes_back_for_whatever_arrives_behind_it(postgres_url, old_snapshot, key):
     with opened(postgres_url) as rig, opened(postgres_url) as peer:
-        rig.put(*jobs("a", 10))
+        rig.put(*jobs("a", 10, key=key))
         late = Link(peer.store._address, time.monotonic() + 30)
-        insert = writes.insert(peer.store._session.names, [job("late", run_at=START - 1)], 0, "")
+        insert = writes.insert_many("test", [job("late", key=key, run_at=START - 1)], 0, "")
         late.run([BEGIN, insert], time.monotonic() + 30)
         [handed_back] = peer.offer(count=1, worker="other").claims
         assert [rig.claim(count=1) for _ in range(3)] == [["a1"], ["a2"], ["a3"]]
@@ -62,19 +69,72 @@ def test_the_cursor_goes_back_for_whatever_arrives_behind_it(postgres_url, old_s
         late.run([COMMIT], time.monotonic() + 30)
         late.close()
         assert [rig.claim(count=1) for _ in range(2)] == [["late"], ["a4"]]
-        peer.put(job("urgent", priority=1, run_at=START + 1))
+        peer.put(job("urgent", key=key, priority=1, run_at=START + 1))
         assert [rig.claim(count=1) for _ in range(2)] == [["urgent"], ["a5"]]
         peer.exchange([move(handed_back, State.QUEUED)], worker="other")
         assert rig.claim(count=2) == ["a0", "a6"]
 
 
-def test_a_job_that_was_locked_when_the_claim_passed_is_not_left_behind(postgres_url):
+@pytest.mark.parametrize("gates", [(), (Gate("g", queue="q", concurrency=9),)])
+@pytest.mark.parametrize("key", ["", "k"])
+def test_a_job_that_was_locked_when_the_claim_passed_is_not_left_behind(postgres_url, gates, key):
     with opened(postgres_url) as rig, psycopg.connect(postgres_url) as other:
-        rig.put(*jobs("a", 4))
-        other.execute("SELECT FROM oxcart.ready ORDER BY seq LIMIT 1 FOR UPDATE")
-        assert [rig.claim(count=1) for _ in range(2)] == [["a1"], ["a2"]]
+        rig.put(*jobs("a", 4, key=key))
+        other.execute("SELECT FROM oxcart.queued ORDER BY seq LIMIT 1 FOR UPDATE")
+        assert [rig.claim(*gates, count=1) for _ in range(2)] == [["a1"], ["a2"]]
         other.rollback()
-        assert rig.claim() == ["a0", "a3"]
+        assert rig.claim(*gates) == ["a0", "a3"]
+
+
+def test_heads_that_producers_keep_locked_hold_no_claim_up(postgres_server, postgres_url):
+    gate = Gate("g", tasks=("t",), keyed=True, rate=1, window=10)
+    rows = [job(f"{turn}-{n}", key=f"k{n}") for turn in (0, 1) for n in range(20)]
+    with opened(postgres_url) as rig, psycopg.connect(postgres_url) as producer:
+        rig.put(*rows)
+        producer.execute("SELECT FROM oxcart.heads FOR UPDATE")
+        for turn in (rows[:20], rows[20:]):
+            assert [id for _ in range(8) for id in rig.claim(gate, count=3)] == ids(turn)
+            rig.clock.advance(11)
+        producer.rollback()
+        assert rig.claim(gate) == []
+        assert postgres_server.sql("SELECT * FROM oxcart.heads") == []
+
+
+def test_a_large_exchange_still_uses_the_slots_that_it_frees(postgres_url):
+    gate = Gate("g", queue="q", concurrency=SIDE_BY_SIDE)
+    with opened(postgres_url) as rig:
+        rig.put(*jobs("a", 2 * SIDE_BY_SIDE))
+        moves = list(map(move, rig.offer(gate, count=MANY).claims))
+        assert len(rig.exchange(moves, [want(MANY)], [gate]).offers[0].claims) == SIDE_BY_SIDE
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_claims_that_take_many_rounds_agree_with_the_reference(postgres_url, seed):
+    rng = random.Random(seed)
+    gates = [
+        Gate("queue", queue="q", concurrency=60),
+        Gate("keys", tasks=("t", "u"), keyed=True, concurrency=3, key_caps={"k1": 40, "k2": 0}),
+        Gate("key-rate", tasks=("u",), keyed=True, rate=9, window=2.5),
+        Gate("rate", tasks=("v",), rate=15, window=1.5),
+    ]
+    gates, rows = rng.sample(gates, 1 + seed % len(gates)), []
+    while len(rows) < 400:
+        key = rng.choice(["", f"k{rng.randrange(4)}", f"k{rng.randrange(60)}"])
+        lane = {"queue": rng.choice("qqr"), "task": rng.choice("tuvw"), "key": key}
+        rows += jobs(f"{len(rows)}-", rng.choice([1, 1, 1, 2, 30]), **lane)
+    reference, held = Reference(gates), []
+    with opened(postgres_url) as rig:
+        assert rig.store.insert(rows, 0) == reference.insert(rows)
+        for _ in range(25):
+            moves = [move(claim) for claim in held if rng.random() < 0.5]
+            for each in moves:
+                reference.settle("w", each)
+            count = rng.choice([1, 10, 50])
+            wanted = want(count, rng.choice([count, count, count // 2]), "tuvw")
+            [offer] = rig.exchange(moves, [wanted], gates).offers
+            assert (ids(offer.claims), offer.more) == reference.claim("w", wanted, rig.clock())
+            held += offer.claims
+            rig.clock.advance(rng.choice([0, 0, 1]))
 
 
 def one_of_each_call(rig, name):

@@ -1,11 +1,7 @@
-"""Settling and claiming.
+"""Settling and claiming, in one round trip.
 
-One round trip settles the moves and serves the wants that meet no gate and no key. Any other wants
-follow in a transaction that holds the gates' locks, behind the same fence; settling stays outside
-it, so that workers take turns only to choose.
-
-When many jobs are both completed and claimed, and no gate ties the two together, the completions
-go beside the claim on a second connection, so that the server works on both at once.
+When many jobs are both completed and claimed, the completions go beside the claim on a second
+connection, so that the server works on both at once.
 """
 
 from collections.abc import Sequence
@@ -13,30 +9,55 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import repeat
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
 from oxcart.model import Claim, Exchanged, Gate, Move, Offer, State, Want
-from oxcart.stores.claiming import RECHECK, Choice, choose
 from oxcart.stores.contract import CLAIM_BYTES, REVISION
 from oxcart.stores.postgres.arrays import bigints, blobs, floats, texts
-from oxcart.stores.postgres.link import BEGIN, COMMIT, Link, Rows, Statement, call
-from oxcart.stores.postgres.names import Names
+from oxcart.stores.postgres.link import call
+from oxcart.stores.postgres.names import number_for
 from oxcart.stores.postgres.pool import Pool
-from oxcart.stores.postgres.shelf import PostgresShelf
 
 SIDE_BY_SIDE = 400
 
 _seq = attrgetter("seq")
+_NO_GATES = (b"[]", texts([]), texts([]))
+
+
+class _Reply(NamedTuple):
+    """What the SQL function `exchange` returns. The fields from `ids` on are left out if large."""
+
+    revision: int | None
+    due_at: float | None
+    mail_at: float | None
+    cursor: str
+    ends: list[int]
+    mores: list[bool]
+    retry_ats: list[float | None]
+    names: list[list[str]]
+    seqs: list[int]
+    run_ats: list[float]
+    has_history: bool
+    is_gated: bool
+    ids: list[str] | None
+    pairs: list[int]
+    keys: list[str] | None
+    args: list[bytes]
+    options: list[bytes | None]
+    ledgers: list[bytes | None] | None
 
 
 class Exchanger:
-    def __init__(self, pool: Pool, names: Names) -> None:
+    def __init__(self, pool: Pool, namespace: str) -> None:
         self._pool = pool
-        self._names = names
+        self._namespace = namespace
+        self._ns = number_for(namespace)
         # Opaque here: see `functions/cursor.sql`. Any committed one is right, so threads share it.
         self._cursor: str | None = None
+        # Jobs that may hold a slot at a gate. They must be settled before a claim, not beside it.
+        self._gated: set[int] = set()
 
     def exchange(
         self,
@@ -50,7 +71,9 @@ class Exchanger:
     ) -> Exchanged:
         completions, others = _split(moves)
         trade = partial(self._trade, now, hints, worker, sequence, others, wants, gates)
-        if gates or min(len(completions), sum(want.count for want in wants)) < SIDE_BY_SIDE:
+        frees_slots = self._gated and self._gated.intersection(map(_seq, moves))
+        if frees_slots or min(len(completions), sum(want.count for want in wants)) < SIDE_BY_SIDE:
+            self._gated.difference_update(frees_slots)
             return trade(completions)
         with ThreadPoolExecutor(1, "oxcart-settle") as beside:
             has_notices = beside.submit(self._complete, hints, worker, sequence, completions)
@@ -61,7 +84,7 @@ class Exchanger:
 
     def _complete(self, hints: str, worker: str, sequence: int, moves: Sequence[Move]) -> bool:
         columns = _completion_columns(moves)
-        statement = call("complete", self._names.ns, hints, worker, sequence, *columns)
+        statement = call("complete", self._ns, hints, worker, sequence, *columns)
         [[(has_notices,)]] = self._pool.run([statement])
         return bool(has_notices)
 
@@ -76,82 +99,49 @@ class Exchanger:
         gates: Sequence[Gate],
         completions: Sequence[Move],
     ) -> Exchanged:
-        ns = self._names.ns
-        claiming = (self._cursor, _jsonb(wants), _gated(gates), CLAIM_BYTES, REVISION)
         settling = (worker, sequence, *_completion_columns(completions))
-        statements = [call("exchange", ns, now, hints, *settling, *claiming)]
+        claiming = (self._cursor, _jsonb(wants), *_gate_columns(gates)) if wants else [None] * 5
+        statements = [
+            call("exchange", self._ns, now, hints, *settling, *claiming, CLAIM_BYTES, REVISION)
+        ]
         if others:
-            statements.insert(0, call("move_jobs", ns, worker, *_move_columns(others)))
-        *served, outlook = self._pool.run(statements)[-1]
-        self._cursor, revision, due_at, mail_at = outlook[-4:]
-        offers = [self._plain_offer(*row[:-4]) for row in served]
-        if rest := wants[len(offers) :]:
-            capped = texts([gate.name for gate in gates if _has_cap(gate)])
-            lock = call("lock_gates", ns, now, worker, sequence, capped)
-            offers += self._pool.use(partial(self._choose, lock, now, worker, rest, gates))
-        return Exchanged(offers, revision or 0, due_at, mail_at)
+            statements.insert(0, call("move_jobs", self._ns, worker, *_move_columns(others)))
+        reply = _Reply(*self._pool.run(statements)[-1][0])
+        offers = self._offers(reply) if wants else []
+        return Exchanged(offers, reply.revision or 0, reply.due_at, reply.mail_at)
 
-    def _plain_offer(self, seqs: list[int] | None, pairs: list[int], *columns: Any) -> Offer:
-        ledgers, run_ats, ids, args, options, more = columns
-        if not seqs:
-            return Offer([], more)
-        if ids is None:
-            [[(ids, args, options)]] = self._pool.run([call("bodies", bigints(seqs))], True)
-        names = self._names.pairs(pairs)
-        queues, tasks = zip(*map(names.__getitem__, pairs), strict=True)
-        claims = map(Claim, seqs, ids, queues, tasks, repeat(""), args, options, ledgers, run_ats)
-        # A job that was cancelled and purged before its body was read has no id.
-        return Offer([claim for claim in claims if claim.id] if None in ids else list(claims), more)
+    def _offers(self, reply: _Reply) -> list[Offer]:
+        self._cursor = reply.cursor
+        if reply.is_gated:
+            self._gated.update(reply.seqs)
+        spans = map(slice, [0, *reply.ends], reply.ends)
+        shares: list[list[Claim]]
+        if reply.ids or not reply.seqs:
+            claims = self._claims(reply) if reply.seqs else []
+            shares = [claims[span] for span in spans]
+        else:
+            found = self._fetch_claims(reply)
+            shares = [[found[seq] for seq in reply.seqs[span] if seq in found] for span in spans]
+        return list(map(Offer, shares, reply.mores, reply.retry_ats))
 
-    def _choose(
-        self,
-        lock: Statement,
-        clock: float | None,
-        worker: str,
-        wants: Sequence[Want],
-        gates: Sequence[Gate],
-        link: Link,
-        deadline: float,
-    ) -> list[Offer]:
-        def ask(statement: Statement) -> Rows:
-            return link.run([statement], deadline)[0]
+    def _claims(self, reply: _Reply) -> list[Claim]:
+        names = self._names(reply)
+        queues, tasks = zip(*map(names.__getitem__, reply.pairs), strict=True)
+        keys, ledgers = reply.keys or repeat(""), reply.ledgers or repeat(None)
+        bodies = (reply.args, reply.options, ledgers, reply.run_ats)
+        return list(map(Claim, reply.seqs, reply.ids or (), queues, tasks, keys, *bodies))
 
-        ns, cursor = self._names.ns, self._cursor
-        surveys = (call("survey", ns, clock, _jsonb(want), cursor) for want in wants)
-        _, [(now,)], survey = link.run([BEGIN, lock, next(surveys)], deadline)
-        picks = []
-        for want in wants:
-            *stock, (*_, latest_cursor) = survey
-            shelf = PostgresShelf(ask, ns, now, want, stock)
-            choice = choose(shelf, want, gates, now)
-            statements = [*shelf.writes(worker, choice.entries), next(surveys, COMMIT)]
-            taken, *_, survey = link.run(statements, deadline)
-            picks.append((shelf, choice, taken))
-        self._cursor = latest_cursor
-        reads = [call("bodies", bigints([e[2] for e in choice.entries])) for _, choice, _ in picks]
-        bodies = link.run(reads, deadline)
-        return [_chosen_offer(now, *pick, body) for pick, [body] in zip(picks, bodies, strict=True)]
+    def _fetch_claims(self, reply: _Reply) -> dict[int, Claim]:
+        names, run_ats = self._names(reply), dict(zip(reply.seqs, reply.run_ats, strict=True))
+        statement = call("bodies", bigints(reply.seqs), reply.has_history)
+        [rows] = self._pool.run([statement], repeatable=True)
+        return {
+            seq: Claim(seq, job_id, *names[pair], key, args, options, ledger, run_ats[seq])
+            for seq, job_id, pair, key, args, options, ledger in rows
+        }
 
-
-def _chosen_offer(
-    now: float, shelf: PostgresShelf, choice: Choice, taken: Rows, bodies: tuple[Any, ...]
-) -> Offer:
-    ledgers: dict[int, bytes | None] = {}
-    for seqs, their_ledgers in taken:
-        ledgers.update(zip(seqs or (), their_ledgers or (), strict=True))
-    names, key = shelf.names, shelf.keys_by_seq.get
-    claims = [
-        Claim(seq, job_id, *names[pair], key(seq, ""), args, options, ledgers[seq], run_at)
-        for (_, run_at, seq, _, pair), job_id, args, options in zip(
-            choice.entries, *(column or () for column in bodies), strict=True
-        )
-        if seq in ledgers and job_id
-    ]
-    # Someone else had a chosen job in hand, so the claim may have ended early.
-    outrun = len(claims) < len(choice.entries)
-    times = (choice.retry_at, shelf.unpark_at, now + RECHECK if outrun else None)
-    retry_at = min((time for time in times if time is not None), default=None)
-    return Offer(claims, choice.more, retry_at)
+    def _names(self, reply: _Reply) -> dict[int, tuple[str, str]]:
+        return {number_for(self._namespace, *name): (name[0], name[1]) for name in reply.names}
 
 
 def _split(moves: Sequence[Move]) -> tuple[list[Move], list[Move]]:
@@ -203,16 +193,14 @@ def _move_columns(moves: Sequence[Move]) -> Sequence[bytes]:
     )
 
 
-def _has_cap(gate: Gate) -> bool:
-    return gate.concurrency is not None or gate.rate is not None or bool(gate.key_caps)
-
-
-def _gated(gates: Sequence[Gate]) -> bytes | None:
-    """The queues and tasks whose jobs meet a gate even if they have no key."""
-    if not (shared := [gate for gate in gates if not gate.keyed]):
-        return None
-    tasks = [task for gate in shared for task in gate.tasks]
-    return _jsonb({"queues": [gate.queue for gate in shared], "tasks": tasks})
+def _gate_columns(gates: Sequence[Gate]) -> Sequence[bytes]:
+    """The gates, and the queues and tasks whose jobs meet one even if they have no key."""
+    if not gates:
+        return _NO_GATES
+    shared = [gate for gate in gates if not gate.keyed]
+    queues = {gate.queue for gate in shared if gate.queue is not None}
+    tasks = {task for gate in shared for task in gate.tasks}
+    return msgspec.json.encode(gates), texts(queues), texts(tasks)
 
 
 def _jsonb(value: object) -> bytes:

@@ -19,15 +19,7 @@ class Deadlock(StoreUnavailable):
     """The server rolled the transaction back, so it is safe to send again."""
 
 
-class UnknownPair(StoreUnavailable):
-    """The database lacks a pair that it once had. Nothing was written."""
-
-
-_RAISED_BY_OUR_SQL: dict[str, type[OxcartError]] = {
-    "OX001": Conflict,
-    "OX002": Revoked,
-    "OX003": UnknownPair,
-}
+_RAISED_BY_OUR_SQL: dict[str, type[OxcartError]] = {"OX001": Conflict, "OX002": Revoked}
 
 # SQLSTATE prefixes: resources (a full disk), a lock timeout, a cancelled statement, I/O, a standby.
 _PASSING = ("53", "55P03", "57", "58", "25006")

@@ -1,10 +1,10 @@
 """Creating the schema, bringing it up to date, and refusing one that is not ours to use.
 
-A format is the files of `migrations/` up to its number. The files of `functions/` are installed
-again after any migration, so a change to them needs a migration too, if only an empty one.
+A format is the files of `migrations/` up to its number. The files of `setup/` and `functions/`
+are run again after any migration, so a change to them needs a migration too, if only an empty one.
 """
 
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
 from oxcart.errors import StoreError
@@ -13,14 +13,8 @@ from oxcart.stores.postgres.link import BEGIN, COMMIT, Link, Statement
 OLDEST_SERVER = 14
 MIGRATION_TIMEOUT = 600.0
 
-_FOLDER = files("oxcart.stores.postgres")
-MIGRATIONS = sorted(
-    (path for path in (_FOLDER / "migrations").iterdir() if path.name.endswith(".sql")),
-    key=lambda path: path.name,
-)
-
-# A function that is written in SQL comes after those that it calls.
-_FUNCTIONS = "common cursor leases producing changing claiming exchange gates chores reading"
+_FOLDER = Path(__file__).parent
+MIGRATIONS = sorted(_FOLDER.glob("migrations/*.sql"))
 
 _SERVER = Statement(b"""
     SELECT current_setting('server_version_num')::integer / 10000,
@@ -84,14 +78,19 @@ def _version(link: Link, deadline: float) -> int | None:
 
 
 def _upgrade_from(version: int | None) -> str:
-    functions = [
-        _FOLDER / "functions" / f"{name}.sql" for name in [*_FUNCTIONS.split(), "settings"]
+    scripts = [
+        _FOLDER / "setup/clearing.sql",
+        *MIGRATIONS[version:],
+        _FOLDER / "setup/types.sql",
+        *sorted(_FOLDER.glob("functions/*.sql")),
+        _FOLDER / "setup/settings.sql",
     ]
     return "\n".join(
         [
             "CREATE SCHEMA oxcart;" if version is None else "",
             "SET LOCAL search_path = oxcart;",
-            *(path.read_text("utf-8") for path in [*MIGRATIONS[version:], *functions]),
+            "SET LOCAL check_function_bodies = off;",  # So that they can come in any order.
+            *(path.read_text("utf-8") for path in scripts),
             f"UPDATE format SET version = {len(MIGRATIONS)};",
         ]
     )

@@ -32,10 +32,9 @@ from oxcart.stores.postgres import intake, schema, writes
 from oxcart.stores.postgres.address import Address
 from oxcart.stores.postgres.arrays import texts
 from oxcart.stores.postgres.exchange import Exchanger
-from oxcart.stores.postgres.faults import UnknownPair
 from oxcart.stores.postgres.hints import Announcer, Subscriber
 from oxcart.stores.postgres.link import Argument, Rows, call
-from oxcart.stores.postgres.names import Names
+from oxcart.stores.postgres.names import number_for
 from oxcart.stores.postgres.pool import Pool
 
 T = TypeVar("T")
@@ -57,10 +56,11 @@ class _Session:
             self.pool.close()
             raise
         self.pool.states_isolation = self.beat_pool.states_isolation = not reads_committed
-        self.names = Names(self.pool, namespace)
-        self.exchanger = Exchanger(self.pool, self.names)
-        self.announcer = Announcer(self.pool, self.names.ns)
-        self.subscriber = Subscriber(address.for_listening(), self.names.ns)
+        self.namespace = namespace
+        self.ns = number_for(namespace)
+        self.exchanger = Exchanger(self.pool, namespace)
+        self.announcer = Announcer(self.pool, self.ns)
+        self.subscriber = Subscriber(address.for_listening(), self.ns)
         self.fold_at = time.monotonic() + random.uniform(0, FOLD_EVERY)
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class PostgresStore(Store):
         return self._address.description
 
     def open(self, namespace: str) -> None:
-        if self._opened is None or self._opened.names.namespace != namespace:
+        if self._opened is None or self._opened.namespace != namespace:
             self.close()
             self._opened = _Session(self._address, namespace)
 
@@ -102,15 +102,21 @@ class PostgresStore(Store):
 
     def intake(self, body: bytes) -> intake.Parameters:
         """The parameters with which `intake.SQL` adds `body` to this store's inbox."""
-        return intake.Parameters(self._session.identity, self._session.names.namespace, body)
+        return intake.Parameters(self._session.identity, self._session.namespace, body)
 
     # Producing
 
     def insert(self, rows: Sequence[JobRow], pauses: int) -> set[str]:
         session = self._session
+        run, namespace = session.pool.run, session.namespace
+        if len(rows) == 1 and writes.are_plain(rows):
+            [[(is_new,)]] = self._write(
+                {"jobs"}, lambda hints: run([writes.insert_one(namespace, rows[0], pauses, hints)])
+            )
+            return set() if is_new else {rows[0].id}
         [[(taken,)]] = self._write(
             topics_for({row.state for row in rows}),
-            lambda hints: session.pool.run([writes.insert(session.names, rows, pauses, hints)]),
+            lambda hints: run([writes.insert_many(namespace, rows, pauses, hints)]),
         )
         return set(taken)
 
@@ -118,7 +124,7 @@ class PostgresStore(Store):
         session = self._session
         self._write(
             writes.topics_of(change),
-            lambda hints: session.pool.run(list(writes.change(session.names, change, hints))),
+            lambda hints: session.pool.run(list(writes.change(session.namespace, change, hints))),
         )
 
     # Working
@@ -159,7 +165,7 @@ class PostgresStore(Store):
         self._rows("enlist", self._set_time(), worker, lease, info)
 
     def beat(self, worker: str, info: bytes) -> None:
-        beat = call("beat", self._session.names.ns, self._set_time(), worker, info)
+        beat = call("beat", self._session.ns, self._set_time(), worker, info)
         [[(renewed,)]] = self._session.beat_pool.run([beat], repeatable=True)
         if not renewed:
             raise Revoked(f"Worker {worker} has lost its lease")
@@ -236,7 +242,7 @@ class PostgresStore(Store):
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
         session = self._session
         if session.subscriber.pid != os.getpid():
-            session.subscriber = Subscriber(self._listen_address, session.names.ns)
+            session.subscriber = Subscriber(self._listen_address, session.ns)
         return session.subscriber.add(topic, wake)
 
     # Plumbing
@@ -256,12 +262,12 @@ class PostgresStore(Store):
 
     def _rows(self, function: str, *arguments: Argument) -> Rows:
         """Call a function of this namespace that does no harm if it runs twice."""
-        return self._ask(function, self._session.names.ns, *arguments)
+        return self._ask(function, self._session.ns, *arguments)
 
     def _do(self, function: str, *arguments: Argument) -> Any:
         """Call a function of this namespace at most once, and return its value."""
         session = self._session
-        return session.pool.run([call(function, session.names.ns, *arguments)])[0][0][0]
+        return session.pool.run([call(function, session.ns, *arguments)])[0][0][0]
 
     def _write(self, topics: Collection[Topic], write: Callable[[str], T]) -> T:
         """Call `write` with the hints that it should carry, and see to any that it should not."""
@@ -271,9 +277,6 @@ class PostgresStore(Store):
             self._ask("fold")
         hints = session.announcer.carried(topics)
         try:
-            return write(hints)
-        except UnknownPair:
-            session.names.forget_numbers()
             return write(hints)
         finally:
             if topics and not hints:

@@ -7,20 +7,26 @@ from oxcart.stores.contract import PAUSES, REVISION, Topic
 from oxcart.stores.hints import topics_for
 from oxcart.stores.postgres.arrays import bigints, blobs, booleans, floats, texts
 from oxcart.stores.postgres.link import Statement, call
-from oxcart.stores.postgres.names import Names
+from oxcart.stores.postgres.names import number_for
 
 
-def insert(names: Names, rows: Sequence[JobRow], pauses: int | None, hints: str) -> Statement:
-    pairs = names.numbers([(row.queue, row.task) for row in rows])
-    head = (names.ns, hints, PAUSES, pauses)
-    plain = _are_plain(rows)
-    if plain and len(rows) == 1 and pauses is not None:
-        [row] = rows
-        body = (row.id, row.args, row.options, row.priority, row.created_at, row.run_at)
-        return call("insert_one", *head, pairs[0], *body, scalar=True)
+def insert_one(namespace: str, row: JobRow, pauses: int, hints: str) -> Statement:
+    head = (number_for(namespace), namespace, hints, PAUSES, pauses)
+    pair = (number_for(namespace, row.queue, row.task), row.queue, row.task)
+    body = (row.id, row.args, row.options, row.priority, row.created_at, row.run_at)
+    return call("insert_one", *head, *pair, *body, scalar=True)
+
+
+def insert_many(
+    namespace: str, rows: Sequence[JobRow], pauses: int | None, hints: str
+) -> Statement:
+    pairs = [(row.queue, row.task) for row in rows]
+    numbers = {pair: number_for(namespace, *pair) for pair in set(pairs)}
     columns = [
-        bigints(set(pairs)),
-        bigints(pairs),
+        bigints(numbers.values()),
+        texts([queue for queue, _ in numbers]),
+        texts([task for _, task in numbers]),
+        bigints(list(map(numbers.__getitem__, pairs))),
         texts([row.id for row in rows]),
         blobs([row.args for row in rows]),
         blobs([row.options for row in rows]),
@@ -28,19 +34,19 @@ def insert(names: Names, rows: Sequence[JobRow], pauses: int | None, hints: str)
         floats([row.created_at for row in rows]),
         floats([row.run_at for row in rows]),
     ]
-    if not plain:
+    if not are_plain(rows):
         columns += [
             texts([row.state for row in rows]),
             texts([row.key for row in rows]),
             *_history(rows),
             booleans([row.watched for row in rows]),
         ]
-    return call("insert_many", *head, *columns)
+    return call("insert_many", number_for(namespace), namespace, hints, PAUSES, pauses, *columns)
 
 
-def change(names: Names, change: Change, hints: str) -> Iterator[Statement]:
+def change(namespace: str, change: Change, hints: str) -> Iterator[Statement]:
     """What can conflict comes first, and locks are taken in the order that `common.sql` gives."""
-    ns = names.ns
+    ns = number_for(namespace)
     if change.expect or change.records:
         expected = texts(change.expect), bigints(change.expect.values())
         written = texts(change.records), blobs(list(change.records.values()))
@@ -50,7 +56,7 @@ def change(names: Names, change: Change, hints: str) -> Iterator[Statement]:
     if change.updates or change.watch:
         yield _change_jobs(ns, change.updates, change.watch)
     if change.inserts:
-        yield insert(names, change.inserts, None, "")
+        yield insert_many(namespace, change.inserts, None, "")
     if change.close_edges:
         closing = {(edge.parent, edge.child) for edge in change.close_edges}
         yield call("close_edges", ns, *map(texts, zip(*closing, strict=True)))
@@ -112,7 +118,7 @@ def _history(rows: Sequence[JobRow]) -> list[bytes]:
     ]
 
 
-def _are_plain(rows: Sequence[JobRow]) -> bool:
+def are_plain(rows: Sequence[JobRow]) -> bool:
     """Whether all are queued, with no key and no past."""
     queued = State.QUEUED
     return all(

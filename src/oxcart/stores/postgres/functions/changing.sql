@@ -1,7 +1,7 @@
 -- The parts of `Store.apply`. Those that a change needs are sent together, as one transaction.
 
 -- A record that is absent has no row to lock, so keys are hashed onto a few advisory locks.
-CREATE OR REPLACE FUNCTION change_records(
+CREATE FUNCTION change_records(
     p_ns bigint, p_expected text[], p_versions bigint[], p_keys text[], p_values bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -33,7 +33,7 @@ END $$;
 
 -- Locks these jobs. Gives their rows and the rows' addresses, in the order of the ids. A row that
 -- moves to another partition while we wait for it is missed, so look again until none is.
-CREATE OR REPLACE FUNCTION _lock_jobs(
+CREATE FUNCTION _lock_jobs(
     p_ns bigint, p_ids text[], OUT o_rows status[], OUT o_addresses tid[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,13 +56,13 @@ BEGIN
 END $$;
 
 -- An address means something only within one partition.
-CREATE OR REPLACE FUNCTION _by_partition(p_rows status[], p_addresses tid[])
+CREATE FUNCTION _by_partition(p_rows status[], p_addresses tid[])
 RETURNS TABLE (state text, unkeyed boolean, addresses tid[]) LANGUAGE sql STABLE AS $$
     SELECT state, key = '', array_agg(p_addresses[ordinality])
     FROM unnest(p_rows) WITH ORDINALITY GROUP BY 1, 2
 $$;
 
-CREATE OR REPLACE FUNCTION _remove(p_rows status[], p_addresses tid[])
+CREATE FUNCTION _remove(p_rows status[], p_addresses tid[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_part record;
@@ -73,7 +73,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION _watch(p_ns bigint, p_rows status[], p_addresses tid[])
+CREATE FUNCTION _watch(p_ns bigint, p_rows status[], p_addresses tid[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_part record;
@@ -89,7 +89,7 @@ BEGIN
 END $$;
 
 -- `p_ids` has the jobs to update, one for each of `p_versions`, and then those only to watch.
-CREATE OR REPLACE FUNCTION change_jobs(
+CREATE FUNCTION change_jobs(
     p_ns bigint, p_ids text[], p_versions bigint[], p_watch boolean[], p_states text[],
     p_run_ats float8[], p_keys text[], p_options bytea[], p_ledgers bytea[], p_results bytea[],
     p_workers text[], p_started_ats float8[], p_ended_ats float8[], p_args bytea[]
@@ -128,7 +128,7 @@ BEGIN
     ), true);
 END $$;
 
-CREATE OR REPLACE FUNCTION add_edges(
+CREATE FUNCTION add_edges(
     p_ns bigint, p_parents text[], p_children text[], p_positions bigint[], p_open boolean[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -137,7 +137,7 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 
-CREATE OR REPLACE FUNCTION close_edges(p_ns bigint, p_parents text[], p_children text[])
+CREATE FUNCTION close_edges(p_ns bigint, p_parents text[], p_children text[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_closed bigint;
@@ -152,7 +152,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION set_notes(p_ns bigint, p_ids text[], p_keys text[], p_values bytea[])
+CREATE FUNCTION set_notes(p_ns bigint, p_ids text[], p_keys text[], p_values bytea[])
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO notes (ns, job_id, key, value)
@@ -162,14 +162,14 @@ BEGIN
     ON CONFLICT (job_id, ns, key) DO UPDATE SET value = excluded.value;
 END $$;
 
-CREATE OR REPLACE FUNCTION add_mail(p_ns bigint, p_ids text[], p_bodies bytea[], p_due_ats float8[])
+CREATE FUNCTION add_mail(p_ns bigint, p_ids text[], p_bodies bytea[], p_due_ats float8[])
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO inbox (ns, job_id, body, due_at)
     SELECT p_ns, unnest(p_ids), unnest(p_bodies), unnest(p_due_ats);
 END $$;
 
-CREATE OR REPLACE FUNCTION delete_mail(p_ns bigint, p_seqs bigint[])
+CREATE FUNCTION delete_mail(p_ns bigint, p_seqs bigint[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_deleted bigint;

@@ -1,6 +1,6 @@
 -- Work that any worker may do. None of it waits for a job that someone else has locked.
 
-CREATE OR REPLACE FUNCTION promote(p_ns bigint, p_now float8, p_limit bigint)
+CREATE FUNCTION promote(p_ns bigint, p_now float8, p_limit bigint)
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     v_now float8 := _clock(p_now);
@@ -25,7 +25,7 @@ BEGIN
 END $$;
 
 -- A row if the job has a child that is neither completed nor cancelled.
-CREATE OR REPLACE FUNCTION _needing(p_ns bigint, p_seq bigint)
+CREATE FUNCTION _needing(p_ns bigint, p_seq bigint)
 RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     SELECT true FROM edges e,
         LATERAL (SELECT pair, seq FROM job WHERE id = e.child AND ns = p_ns LIMIT 1) child,
@@ -35,7 +35,7 @@ RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
     LIMIT 1
 $$;
 
-CREATE OR REPLACE FUNCTION _delete_bodies(p_ns bigint, p_seqs bigint[])
+CREATE FUNCTION _delete_bodies(p_ns bigint, p_seqs bigint[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_ids text[];
@@ -51,7 +51,7 @@ BEGIN
 END $$;
 
 -- Deletes up to `p_limit` of these jobs that ended before the time and are no longer needed.
-CREATE OR REPLACE FUNCTION _delete_ended(
+CREATE FUNCTION _delete_ended(
     p_ns bigint, p_pair bigint, p_state text, p_seqs bigint[], p_before float8, p_limit bigint
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -82,7 +82,7 @@ BEGIN
 END $$;
 
 -- The jobs' rows in `endings` stay until a purge comes to them.
-CREATE OR REPLACE FUNCTION delete_jobs(p_ns bigint, p_ids text[])
+CREATE FUNCTION delete_jobs(p_ns bigint, p_ids text[])
 RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
@@ -92,7 +92,7 @@ BEGIN
 END $$;
 
 -- Purges among the jobs of some rows of `endings`, and leaves one row for those that remain.
-CREATE OR REPLACE FUNCTION _purge_batch(
+CREATE FUNCTION _purge_batch(
     p_ns bigint, p_pair bigint, p_state text, p_before float8, p_limit bigint, p_endings tid[],
     p_seqs bigint[]
 ) RETURNS bigint LANGUAGE plpgsql AS $$
@@ -110,7 +110,7 @@ BEGIN
     RETURN v_purged;
 END $$;
 
-CREATE OR REPLACE FUNCTION _purge_pair(
+CREATE FUNCTION _purge_pair(
     p_ns bigint, p_pair bigint, p_state text, p_before float8, p_limit bigint
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -141,7 +141,7 @@ BEGIN
     RETURN v_purged;
 END $$;
 
-CREATE OR REPLACE FUNCTION purge(
+CREATE FUNCTION purge(
     p_ns bigint, p_states text[], p_queue text, p_task text, p_before float8, p_limit bigint
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -160,7 +160,7 @@ BEGIN
 END $$;
 
 -- Sums up the tallies that no cursor still needs, for all namespaces, at most every 10 s.
-CREATE OR REPLACE FUNCTION fold() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION fold() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE format SET folded_at = now() WHERE version = (
         SELECT version FROM format WHERE folded_at NOT BETWEEN now() - interval '10 s' AND now()

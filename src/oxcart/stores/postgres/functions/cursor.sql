@@ -1,45 +1,15 @@
--- Finding the front of each lane in `ready` without walking over dead rows.
+-- Finding where each pair's queued jobs begin, without walking over dead rows.
 --
--- Claimed rows stay in the index until a vacuum, and an old snapshot puts that off for as long as
--- it likes. So a client keeps a cursor with a mark for each pair, and starts from there. Marks move
--- up to the first live row, and back to whatever was committed since the cursor's snapshot, as
+-- Claimed rows stay in an index until a vacuum, and an old snapshot puts that off for as long as it
+-- likes. So a client keeps a cursor with marks for each pair, and starts from there. Marks move up
+-- to the first live row, and back to whatever was committed since the cursor's snapshot, as
 -- `tallies` tells. So a late commit, a job handed back or a higher priority is seen at once.
 
--- `fold` keeps arrivals for 30 s, so a cursor that has rested for 10 starts afresh. So does any
--- cursor after a minute, which mends one that a failover or a stalled writer has misled.
-CREATE OR REPLACE FUNCTION _catch_up(p_ns bigint, p_cursor text)
-RETURNS claim_cursor LANGUAGE plpgsql AS $$
-DECLARE
-    v_cursor claim_cursor := p_cursor::claim_cursor;
-    v_now float8 := _clock(NULL);
-BEGIN
-    IF v_now - v_cursor.used_at BETWEEN 0 AND 10 AND v_now - v_cursor.born_at < 60
-        AND to_timestamp(v_cursor.born_at) > pg_postmaster_start_time()
-    THEN
-        SELECT pg_current_snapshot(), v_cursor.born_at, v_now, ARRAY(
-            SELECT DISTINCT ON (pair) (pair, rank, run_at, seq)::mark
-            FROM (
-                SELECT * FROM unnest(v_cursor.marks)
-                UNION ALL
-                SELECT pair, rank, run_at, seq FROM tallies
-                WHERE xid >= pg_snapshot_xmax(v_cursor.seen) AND rank IS NOT NULL AND ns = p_ns
-                UNION ALL
-                SELECT pair, rank, run_at, seq FROM tallies
-                WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(v_cursor.seen)))
-                  AND rank IS NOT NULL AND ns = p_ns
-            ) AS places
-            ORDER BY pair, rank, run_at, seq)
-        INTO v_cursor;
-    ELSE
-        SELECT pg_current_snapshot(), v_now, v_now,
-               ARRAY(SELECT (pair, -32768, '-infinity', 0)::mark FROM pairs WHERE ns = p_ns)
-        INTO v_cursor;
-    END IF;
-    RETURN v_cursor;
-END $$;
+-- A rank past that of any job.
+CREATE FUNCTION _last_rank() RETURNS integer LANGUAGE sql IMMUTABLE AS 'SELECT 32769';
 
 -- The jobs of one pair in `ready`, in order, from a place on.
-CREATE OR REPLACE FUNCTION _lane(
+CREATE FUNCTION _ready_from(
     p_pair bigint, p_rank integer, p_run_at float8, p_seq bigint, p_limit bigint
 ) RETURNS TABLE (rank integer, run_at float8, seq bigint, size integer, address tid)
 LANGUAGE sql STABLE AS $$
@@ -48,31 +18,97 @@ LANGUAGE sql STABLE AS $$
     ORDER BY rank, run_at, seq LIMIT p_limit
 $$;
 
--- Each mark moved up to its pair's first job past `p_past`, in order. Pairs with none drop out.
-CREATE OR REPLACE FUNCTION _fronts(p_marks mark[], p_past mark)
-RETURNS mark[] LANGUAGE plpgsql AS $$
+-- The heads of one pair that are not parked, from a place on.
+CREATE FUNCTION _heads_from(p_pair bigint, p_rank integer, p_run_at float8, p_seq bigint)
+RETURNS TABLE (rank integer, run_at float8, seq bigint, key text, address tid)
+LANGUAGE sql STABLE AS $$
+    SELECT rank, run_at, seq, key, ctid FROM heads
+    WHERE pair = p_pair AND parked_until IS NULL
+      AND (rank, run_at, seq) >= (p_rank, p_run_at, p_seq)
+$$;
+
+-- `fold` keeps arrivals for 30 s, so a cursor that has rested for 10 starts afresh. So does any
+-- cursor after a minute, which mends one that a failover or a stalled writer has misled.
+CREATE FUNCTION _is_usable(p_cursor claim_cursor) RETURNS boolean LANGUAGE sql AS $$
+    SELECT _clock(NULL) - p_cursor.used_at BETWEEN 0 AND 10 AND _clock(NULL) - p_cursor.born_at < 60
+       AND to_timestamp(p_cursor.born_at) > pg_postmaster_start_time()
+$$;
+
+CREATE FUNCTION _new_cursor(p_ns bigint) RETURNS claim_cursor LANGUAGE sql AS $$
+    SELECT pg_current_snapshot(), _clock(NULL), _clock(NULL), ARRAY(
+        SELECT (pair, has_keys, -32768, '-infinity', 0)::mark
+        FROM pairs, unnest('{false,true}'::boolean[]) AS has_keys WHERE ns = p_ns)
+$$;
+
+-- A cursor's marks, moved back to what has arrived since its snapshot.
+CREATE FUNCTION _marks(p_ns bigint, p_seen pg_snapshot, p_marks mark[])
+RETURNS SETOF mark LANGUAGE sql STABLE AS $$
+    SELECT DISTINCT ON (pair, has_keys) * FROM (
+        SELECT * FROM unnest(p_marks)
+        UNION ALL
+        SELECT pair, has_keys, rank, run_at, seq FROM tallies
+        WHERE xid >= pg_snapshot_xmax(p_seen) AND rank IS NOT NULL AND ns = p_ns
+        UNION ALL
+        SELECT pair, has_keys, rank, run_at, seq FROM tallies
+        WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(p_seen))) AND rank IS NOT NULL AND ns = p_ns
+    ) AS places
+    ORDER BY pair, has_keys, rank, run_at, seq
+$$;
+
+-- The place of a pair's first head, and when the first of those that are parked is due. If all are
+-- parked, the place is past every job. A pair with no head has no row.
+CREATE FUNCTION _first_head(p_pair bigint, p_rank integer, p_run_at float8, p_seq bigint)
+RETURNS TABLE (rank integer, run_at float8, seq bigint, parked_until float8)
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(rank, _last_rank()), coalesce(run_at, 0), coalesce(seq, 0), parked_until
+    FROM (SELECT (SELECT parked_until FROM heads WHERE pair = p_pair AND parked_until IS NOT NULL
+                  ORDER BY 1 LIMIT 1) OFFSET 0) AS parked (parked_until)
+    LEFT JOIN (SELECT * FROM _heads_from(p_pair, p_rank, p_run_at, p_seq)
+               ORDER BY rank, run_at, seq LIMIT 1) AS head ON true
+    WHERE seq IS NOT NULL OR parked_until IS NOT NULL
+$$;
+
+-- Each front in `ready` moved up to its pair's first job past a place. Those with none drop out.
+CREATE FUNCTION _fronts_past(p_fronts front[], p_past mark)
+RETURNS front[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT (m.pair, first.rank, first.run_at, first.seq)::mark
-        FROM unnest(p_marks) m,
-             LATERAL (SELECT (m.rank, m.run_at, m.seq) <= (p_past.rank, p_past.run_at, p_past.seq))
+        SELECT (f.pair, false, job.rank, job.run_at, job.seq, f.queue, f.task, f.is_plain, NULL)
+            ::front
+        FROM unnest(p_fronts) f,
+             LATERAL (SELECT (f.rank, f.run_at, f.seq) <= (p_past.rank, p_past.run_at, p_past.seq))
                  AS behind (is_so),
-             _lane(m.pair,
-                   CASE WHEN is_so THEN p_past.rank ELSE m.rank END,
-                   CASE WHEN is_so THEN p_past.run_at ELSE m.run_at END,
-                   CASE WHEN is_so THEN p_past.seq + 1 ELSE m.seq END, 1) first
-        ORDER BY first.rank, first.run_at, first.seq);
+             _ready_from(f.pair,
+                         CASE WHEN is_so THEN p_past.rank ELSE f.rank END,
+                         CASE WHEN is_so THEN p_past.run_at ELSE f.run_at END,
+                         CASE WHEN is_so THEN p_past.seq + 1 ELSE f.seq END, 1) job
+        WHERE NOT f.has_keys
+        ORDER BY job.rank, job.run_at, job.seq);
 END $$;
 
--- A want is a JSON object with the fields of `Want`.
-CREATE OR REPLACE FUNCTION _wants(p_want jsonb, p_queue text, p_task text)
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT p_want -> 'tasks' ? p_task AND NOT p_want -> 'closed' ? p_queue
-       AND (p_want -> 'queues' = 'null' OR p_want -> 'queues' ? p_queue)
-$$;
-
--- `p_gated` is a JSON object with the `queues` and the `tasks` whose unkeyed jobs have a gate.
-CREATE OR REPLACE FUNCTION _covers(p_gated jsonb, p_queue text, p_task text)
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT p_gated -> 'queues' ? p_queue OR p_gated -> 'tasks' ? p_task
-$$;
+-- The front of each pair that has queued jobs, and the cursor to bring next time. The queues and
+-- tasks given are those with a gate that is not keyed.
+CREATE FUNCTION _survey(
+    p_ns bigint, p_cursor claim_cursor, p_gated_queues text[], p_gated_tasks text[],
+    OUT o_fronts front[], OUT o_parked_until float8, OUT o_cursor text
+) LANGUAGE plpgsql SET extra_float_digits = 1 AS $$
+BEGIN
+    IF _is_usable(p_cursor) IS NOT TRUE THEN
+        p_cursor := _new_cursor(p_ns);
+    END IF;
+    SELECT array_agg((
+               m.pair, has_keys, first.rank, first.run_at, first.seq, queue, task,
+               NOT has_keys AND queue <> ALL (p_gated_queues) AND task <> ALL (p_gated_tasks),
+               parked_until)::front),
+           min(parked_until),
+           (pg_current_snapshot(), p_cursor.born_at, _clock(NULL), array_agg(
+               (m.pair, has_keys, first.rank, first.run_at, first.seq)::mark))::claim_cursor::text
+    INTO o_fronts, o_parked_until, o_cursor
+    FROM _marks(p_ns, p_cursor.seen, p_cursor.marks) m
+    CROSS JOIN LATERAL (
+        SELECT rank, run_at, seq, NULL::float8 AS parked_until
+        FROM _ready_from(m.pair, m.rank, m.run_at, m.seq, 1) WHERE NOT has_keys
+        UNION ALL
+        SELECT * FROM _first_head(m.pair, m.rank, m.run_at, m.seq) WHERE has_keys) first
+    CROSS JOIN LATERAL (SELECT queue, task FROM pairs WHERE pair = m.pair LIMIT 1) p;
+END $$;

@@ -1,167 +1,127 @@
--- Claims that meet a gate or a key. Python chooses the jobs, inside a transaction that these
--- functions serve. An entry is packed as (rank, run_at, seq, size, pair), big-endian.
+-- Which lanes the gates have room for. Room is worked out from `running` and `rates` each time, so
+-- nothing that a crash could leak is kept.
 
-CREATE OR REPLACE FUNCTION _entry(
-    p_rank integer, p_run_at float8, p_seq bigint, p_size integer, p_pair bigint
-) RETURNS bytea LANGUAGE sql IMMUTABLE AS $$
-    SELECT int4send(p_rank) || float8send(p_run_at) || int8send(p_seq) || int4send(p_size)
-        || int8send(p_pair)
+-- Claims stop counting in 500 steps a window, which bounds the size of a rate's log.
+CREATE FUNCTION _counts_until(p_now float8, p_window float8)
+RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+    SELECT ceil((p_now + p_window) / nullif(p_window / 500, 0)) * (p_window / 500)
 $$;
 
--- Goes on with an exchange, and returns the time. The server ends the transaction if the client
--- falls silent, so that a frozen worker cannot keep a gate locked.
-CREATE OR REPLACE FUNCTION lock_gates(
-    p_ns bigint, p_now float8, p_worker text, p_sequence bigint, p_gates text[]
-) RETURNS float8 LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM set_config('idle_in_transaction_session_timeout', '2s', true),
-            _fence(p_ns, p_worker, p_sequence, 0);
-    PERFORM pg_advisory_xact_lock(hashtextextended('gate ' || name, p_ns))
-    FROM (SELECT DISTINCT unnest(p_gates) ORDER BY 1) AS gates (name);
-    RETURN _clock(p_now);
-END $$;
+-- When to ask again at a full gate. A slot that is freed elsewhere sends no hint.
+CREATE FUNCTION _retry_at(p_now float8, p_shut_until float8)
+RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(p_shut_until, p_now + 0.1)
+$$;
 
--- A row for each wanted pair that has jobs: the front of its unkeyed lane, whether it has keys,
--- and when the first parked one is due. A last row has the cursor.
-CREATE OR REPLACE FUNCTION survey(p_ns bigint, p_now float8, p_want jsonb, p_cursor text)
-RETURNS TABLE (
-    o_pair bigint, o_queue text, o_task text, o_rank integer, o_run_at float8, o_seq bigint,
-    o_keyed boolean, o_parked_until float8, o_cursor text
-) LANGUAGE plpgsql SET extra_float_digits = 1 AS $$
-DECLARE
-    v_cursor claim_cursor := _catch_up(p_ns, p_cursor);
-    v_pairs bigint[] := ARRAY(
-        SELECT pair FROM pairs WHERE ns = p_ns AND _wants(p_want, queue, task));
-    v_now float8 := _clock(p_now);
-    v_fronts mark[];
-BEGIN
-    v_fronts := _fronts(
-        ARRAY(SELECT m FROM unnest(v_cursor.marks) m WHERE pair = ANY (v_pairs)), NULL);
-    v_cursor.marks := v_fronts
-        || ARRAY(SELECT m FROM unnest(v_cursor.marks) m WHERE pair <> ALL (v_pairs));
+-- The room for a key at a gate that has `p_slots` free, or no cap on concurrency if that is null.
+-- The key is empty at a gate that is not keyed.
+CREATE FUNCTION _room(
+    p_ns bigint, p_now float8, p_gate text, p_key text, p_slots bigint, p_rate bigint,
+    p_window float8
+) RETURNS TABLE (jobs integer, shut_until float8) LANGUAGE sql STABLE AS $$
+    SELECT least(p_slots, starts, 1 << 30)::integer,
+           CASE WHEN starts <= 0 OR starts = least(starts, p_slots) THEN frees_at END
+    FROM (
+        SELECT p_rate - coalesce(sum(claims), 0),
+               coalesce(min(until), _counts_until(p_now, p_window))
+        FROM rates
+        WHERE p_rate IS NOT NULL AND key = p_key AND gate = p_gate AND ns = p_ns AND until > p_now
+    ) AS rate (starts, frees_at)
+$$;
 
-    UPDATE heads SET parked_until = NULL WHERE ctid = ANY (ARRAY(
-        SELECT h.ctid FROM unnest(v_pairs) AS p (pair), LATERAL (
-            SELECT ctid FROM heads WHERE pair = p.pair AND parked_until <= v_now
-            ORDER BY parked_until FOR UPDATE SKIP LOCKED) h));
+-- The room at each gate that is not keyed.
+CREATE FUNCTION _shared_rooms(
+    p_ns bigint, p_now float8, p_gates gate[], p_uncounted bigint[]
+) RETURNS TABLE (queue text, tasks text[], gate integer, jobs integer, shut_until float8)
+LANGUAGE sql STABLE AS $$
+    WITH in_use AS MATERIALIZED (
+        SELECT queue, task, jobs
+        FROM (SELECT pair, count(*) AS jobs FROM _running(p_ns)
+              WHERE seq <> ALL (p_uncounted) GROUP BY pair) r,
+             LATERAL (SELECT * FROM pairs WHERE pair = r.pair LIMIT 1) p
+    )
+    SELECT g.queue, g.tasks, g.ordinality::integer, r.*
+    FROM unnest(p_gates) WITH ORDINALITY g, LATERAL (
+        SELECT g.concurrency - coalesce(sum(jobs), 0)::bigint FROM in_use u
+        WHERE g.concurrency IS NOT NULL AND (u.queue = g.queue OR u.task = ANY (g.tasks))
+    ) AS free (slots), _room(p_ns, p_now, g.name, '', slots, g.rate, g.window) r
+    WHERE NOT g.keyed
+$$;
 
-    RETURN QUERY
-    SELECT p.pair, p.queue, p.task, f.rank, f.run_at, f.seq, k.pair IS NOT NULL,
-           (SELECT parked_until FROM heads WHERE pair = k.pair AND parked_until IS NOT NULL
-            ORDER BY parked_until LIMIT 1), NULL::text
-    FROM pairs p
-    LEFT JOIN unnest(v_fronts) f USING (pair)
-    LEFT JOIN LATERAL (SELECT pair FROM heads WHERE ns = p_ns AND pair = p.pair LIMIT 1) k ON true
-    WHERE p.pair = ANY (v_pairs) AND (f.pair IS NOT NULL OR k.pair IS NOT NULL);
+-- The room for one key at each keyed gate of a pair.
+CREATE FUNCTION _key_rooms(
+    p_ns bigint, p_now float8, p_gates gate[], p_queue text, p_task text, p_key text
+) RETURNS TABLE (gate integer, jobs integer, shut_until float8) LANGUAGE sql STABLE AS $$
+    SELECT g.ordinality::integer, r.*
+    FROM unnest(p_gates) WITH ORDINALITY g,
+    LATERAL (SELECT coalesce((g.key_caps ->> p_key)::bigint, g.concurrency)) AS cap (slots),
+    LATERAL (
+        SELECT cap.slots - count(*) FROM running r
+        WHERE cap.slots IS NOT NULL AND key = p_key AND key <> '' AND ns = p_ns
+          AND (SELECT queue = g.queue OR task = ANY (g.tasks) FROM pairs WHERE pair = r.pair)
+    ) AS free (slots), _room(p_ns, p_now, g.name, p_key, free.slots, g.rate, g.window) r
+    WHERE g.keyed AND (g.queue = p_queue OR p_task = ANY (g.tasks))
+$$;
 
-    o_cursor := v_cursor::text;
-    RETURN NEXT;
-END $$;
+-- A pair's first `p_limit` lanes in `keyed` that have room or wait for a rate. The others are full,
+-- and there are no more of those than running jobs and `key_caps`.
+CREATE FUNCTION _keyed_lanes(
+    p_ns bigint, p_now float8, p_gates gate[], p_pair bigint, p_queue text, p_task text,
+    p_rank integer, p_run_at float8, p_seq bigint, p_limit integer
+) RETURNS TABLE (
+    rank integer, run_at float8, seq bigint, key text, head tid, rooms room[], jobs integer,
+    shut_until float8
+) LANGUAGE sql STABLE AS $$
+    SELECT h.*, r.* FROM _heads_from(p_pair, p_rank, p_run_at, p_seq) h, LATERAL (
+        SELECT array_agg((gate, true, jobs, shut_until)::room), min(jobs),
+               max(shut_until) FILTER (WHERE jobs <= 0)
+        FROM _key_rooms(p_ns, p_now, p_gates, p_queue, p_task, h.key)
+    ) AS r (rooms, jobs, shut_until)
+    WHERE coalesce(r.jobs, 1) > 0 OR r.shut_until IS NOT NULL
+    ORDER BY h.rank, h.run_at, h.seq LIMIT p_limit
+$$;
 
--- A page of entries from each of these lanes, from a place on. The key is empty for unkeyed ones.
-CREATE OR REPLACE FUNCTION lane_pages(
-    p_pairs bigint[], p_keys text[], p_ranks bigint[], p_run_ats float8[], p_seqs bigint[],
-    p_limit bigint
-) RETURNS SETOF bytea LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY
-    SELECT coalesce(CASE WHEN f.key = '' THEN (
-        SELECT string_agg(_entry(rank, run_at, seq, size, f.pair), '')
-        FROM _lane(f.pair, f.rank::integer, f.run_at, f.seq, p_limit)
-    ) ELSE (
-        SELECT string_agg(_entry(rank, run_at, seq, size, f.pair), '') FROM (
-            SELECT * FROM keyed
-            WHERE key = f.key AND pair = f.pair AND rank IS NOT NULL
-              AND (rank, run_at, seq) >= (f.rank::integer, f.run_at, f.seq)
-            ORDER BY rank, run_at, seq LIMIT p_limit) AS page
-    ) END, '')
-    FROM unnest(p_pairs, p_keys, p_ranks, p_run_ats, p_seqs) AS f (pair, key, rank, run_at, seq);
-END $$;
+-- The lanes behind these fronts: up to `p_keys` from each pair in `keyed`, and then one as an edge.
+-- A pair that a shared gate has shut gives one lane with no room, for all its keys.
+CREATE FUNCTION _lanes(
+    p_ns bigint, p_now float8, p_fronts front[], p_gates gate[], p_keyed_tasks text[],
+    p_uncounted bigint[], p_keys integer
+) RETURNS SETOF lane LANGUAGE sql STABLE AS $$
+    WITH shared AS MATERIALIZED (SELECT * FROM _shared_rooms(p_ns, p_now, p_gates, p_uncounted))
+    SELECT f.pair, l.rank, l.run_at, l.seq, l.key, l.head, '{}'::room[] || s.rooms || l.rooms,
+           least(s.jobs, l.jobs, 1 << 30), coalesce(s.shut_until, l.shut_until), f.is_plain,
+           l.is_edge
+    FROM unnest(p_fronts) f, LATERAL (
+        SELECT array_agg((gate, false, jobs, shut_until)::room), coalesce(min(jobs), 1 << 30),
+               max(shut_until) FILTER (WHERE jobs <= 0)
+        FROM shared g
+        WHERE (g.queue = f.queue OR f.task = ANY (g.tasks))
+          AND (f.has_keys OR f.task <> ALL (p_keyed_tasks))
+    ) AS s (rooms, jobs, shut_until), LATERAL (
+        SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) > least(p_keys, s.jobs) AS is_edge
+        FROM _keyed_lanes(p_ns, p_now, p_gates, f.pair, f.queue, f.task, f.rank, f.run_at, f.seq,
+                          least(p_keys, s.jobs) + 1)
+        WHERE f.has_keys AND s.jobs > 0
+        UNION ALL
+        SELECT f.rank, f.run_at, f.seq, '', NULL, NULL, NULL, NULL, false
+        WHERE NOT f.has_keys OR s.jobs <= 0
+    ) l
+$$;
 
--- For each pair, a page of the keys that are not parked, with their first entries.
-CREATE OR REPLACE FUNCTION key_pages(
-    p_pairs bigint[], p_ranks bigint[], p_run_ats float8[], p_seqs bigint[], p_limit bigint
-) RETURNS TABLE (o_entries bytea, o_keys text[]) LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY
-    SELECT coalesce(page.entries, ''), coalesce(page.keys, '{}')
-    FROM unnest(p_pairs, p_ranks, p_run_ats, p_seqs) AS f (pair, rank, run_at, seq), LATERAL (
-        SELECT string_agg(_entry(rank, run_at, seq, size, f.pair), '') AS entries,
-               array_agg(key) AS keys
-        FROM (SELECT * FROM heads
-              WHERE pair = f.pair AND parked_until IS NULL
-                AND (rank, run_at, seq) >= (f.rank::integer, f.run_at, f.seq)
-              ORDER BY rank, run_at, seq LIMIT p_limit) AS firsts) page;
-END $$;
-
-CREATE OR REPLACE FUNCTION running_lanes(p_ns bigint)
-RETURNS TABLE (o_queue text, o_task text, o_key text, o_jobs bigint) LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY
-    SELECT queue, task, key, jobs
-    FROM (SELECT pair, key, count(*) AS jobs FROM _running(p_ns) GROUP BY 1, 2) r,
-         LATERAL (SELECT * FROM pairs WHERE pair = r.pair LIMIT 1) p;
-END $$;
-
-CREATE OR REPLACE FUNCTION spent(p_ns bigint, p_now float8, p_gate text, p_keys text[])
-RETURNS TABLE (o_key text, o_claims bigint, o_first_stop float8) LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY
-    SELECT k.key, r.* FROM unnest(p_keys) AS k (key), LATERAL (
-        SELECT coalesce(sum(claims), 0)::bigint, coalesce(min(until), 0) FROM rates
-        WHERE key = k.key AND gate = p_gate AND ns = p_ns AND until > p_now) r;
-END $$;
-
-CREATE OR REPLACE FUNCTION spend(
-    p_ns bigint, p_now float8, p_gates text[], p_keys text[], p_claims bigint[], p_untils float8[]
-) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    DELETE FROM rates WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM rates WHERE ns = p_ns AND until <= p_now AND claims > 0
-        ORDER BY until LIMIT 2 * cardinality(p_gates) + 100 FOR UPDATE SKIP LOCKED));
-    INSERT INTO rates AS r (ns, gate, key, claims, until)
-    SELECT p_ns, unnest(p_gates), unnest(p_keys), unnest(p_claims), unnest(p_untils)
-    ON CONFLICT (key, gate, ns, until) DO UPDATE SET claims = r.claims + excluded.claims;
-END $$;
-
--- Parking only saves work, so a head that someone else has locked is left as it is.
-CREATE OR REPLACE FUNCTION park(p_ns bigint, p_pairs bigint[], p_keys text[], p_untils float8[])
+-- Counts these jobs against their gates' rates, and clears away some claims that no longer count.
+CREATE FUNCTION _spend(p_ns bigint, p_now float8, p_gates gate[], p_jobs candidate[])
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    FOR i IN 1 .. cardinality(p_pairs) LOOP
-        UPDATE heads SET parked_until = p_untils[i] WHERE ctid = (
-            SELECT ctid FROM heads WHERE ns = p_ns AND pair = p_pairs[i] AND key = p_keys[i]
-            FOR UPDATE SKIP LOCKED);
-    END LOOP;
-END $$;
-
--- Marks the chosen jobs as running, and returns those that were still there, in any order.
-CREATE OR REPLACE FUNCTION take_chosen(
-    p_ns bigint, p_now float8, p_worker text, p_pairs bigint[], p_seqs bigint[],
-    p_keyed_pairs bigint[], p_keyed_seqs bigint[]
-) RETURNS TABLE (o_seqs bigint[], o_ledgers bytea[]) LANGUAGE plpgsql AS $$
-DECLARE
-    v_gone status[];
-BEGIN
-    IF p_seqs <> '{}' THEN
-        RETURN QUERY SELECT seqs, ledgers FROM _take(p_ns, p_worker, p_now, ARRAY(
-            SELECT (SELECT ctid FROM ready WHERE pair = c.pair AND seq = c.seq)
-            FROM (SELECT unnest(p_pairs), unnest(p_seqs)) AS c (pair, seq)));
-    END IF;
-    IF p_keyed_seqs <> '{}' THEN
-        WITH gone AS (
-            DELETE FROM keyed WHERE ctid = ANY (ARRAY(
-                SELECT (SELECT ctid FROM keyed WHERE pair = c.pair AND seq = c.seq
-                        FOR UPDATE SKIP LOCKED)
-                FROM unnest(p_keyed_pairs, p_keyed_seqs) AS c (pair, seq)))
-            RETURNING *
-        )
-        SELECT array_agg(ROW(gone.*)::status), array_agg(seq), array_agg(ledger)
-        INTO v_gone, o_seqs, o_ledgers FROM gone;
-        PERFORM _shift(p_ns, v_gone, ARRAY(
-            SELECT (seq, ns, pair, version + 1, run_at, p_now, ended_at, rank, size, watched,
-                    'running', key, p_worker, ledger, result)::status
-            FROM unnest(v_gone)), false);
-        RETURN NEXT;
-    END IF;
+    WITH expired AS (
+        DELETE FROM rates WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM rates WHERE ns = p_ns AND until <= p_now AND claims > 0
+            ORDER BY until LIMIT 2 * cardinality(p_jobs) + 100 FOR UPDATE SKIP LOCKED))
+    )
+    INSERT INTO rates AS r (ns, gate, key, claims, until)
+    SELECT p_ns, p_gates[gate].name, key, claims, _counts_until(p_now, p_gates[gate].window)
+    FROM (SELECT (room).gate, CASE WHEN (room).keyed THEN key ELSE '' END, count(*)
+          FROM (SELECT key, unnest(rooms) AS room FROM unnest(p_jobs)) AS passed
+          GROUP BY 1, 2) AS spent (gate, key, claims)
+    WHERE p_gates[gate].rate IS NOT NULL
+    ON CONFLICT (key, gate, ns, until) DO UPDATE SET claims = r.claims + excluded.claims;
 END $$;

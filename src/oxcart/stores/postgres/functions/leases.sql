@@ -1,17 +1,17 @@
 -- Workers' leases, and the fence on their writes. A beat never waits for an exchange.
 
-CREATE OR REPLACE FUNCTION _lock_worker(p_ns bigint, p_worker text) RETURNS void LANGUAGE sql AS $$
+CREATE FUNCTION _lock_worker(p_ns bigint, p_worker text) RETURNS void LANGUAGE sql AS $$
     SELECT pg_advisory_xact_lock(hashtextextended('worker ' || p_worker, p_ns))
 $$;
 
--- Moves the fence to `p_sequence`, which must be at least `p_gap` past it.
-CREATE OR REPLACE FUNCTION _fence(p_ns bigint, p_worker text, p_sequence bigint, p_gap integer)
+-- Moves the fence up to `p_sequence`.
+CREATE FUNCTION _fence(p_ns bigint, p_worker text, p_sequence bigint)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_locked text := _lock_worker(p_ns, p_worker);
 BEGIN
     UPDATE fences SET sequence = p_sequence
-    WHERE sequence + p_gap <= p_sequence AND ctid = (
+    WHERE sequence < p_sequence AND ctid = (
         SELECT ctid FROM fences WHERE ns = p_ns AND worker = p_worker
         ORDER BY sequence DESC LIMIT 1);
     IF NOT FOUND THEN
@@ -20,16 +20,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION _unpark_all(p_ns bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE heads SET parked_until = NULL WHERE ctid = ANY (ARRAY(
-        SELECT h.ctid FROM pairs p, LATERAL (
-            SELECT ctid FROM heads WHERE pair = p.pair AND parked_until IS NOT NULL
-            ORDER BY parked_until FOR UPDATE SKIP LOCKED) h
-        WHERE p.ns = p_ns));
-END $$;
-
-CREATE OR REPLACE FUNCTION enlist(
+CREATE FUNCTION enlist(
     p_ns bigint, p_now float8, p_worker text, p_lease float8, p_info bytea
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -37,11 +28,11 @@ BEGIN
     VALUES (p_ns, p_worker, p_lease, _clock(p_now), p_info) ON CONFLICT DO NOTHING;
     IF FOUND THEN
         INSERT INTO fences (ns, worker, sequence) VALUES (p_ns, p_worker, -1);
-        PERFORM _unpark_all(p_ns);
+        PERFORM _unpark(p_ns, 'infinity');
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION beat(p_ns bigint, p_now float8, p_worker text, p_info bytea)
+CREATE FUNCTION beat(p_ns bigint, p_now float8, p_worker text, p_info bytea)
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE workers SET beat_at = _clock(p_now), info = p_info
@@ -49,13 +40,13 @@ BEGIN
     RETURN FOUND;
 END $$;
 
-CREATE OR REPLACE FUNCTION list_workers(p_ns bigint)
+CREATE FUNCTION list_workers(p_ns bigint)
 RETURNS TABLE (id text, lease float8, beat_at float8, info bytea, revoked boolean)
 LANGUAGE sql STABLE AS $$
     SELECT id, lease, beat_at, info, revoked FROM workers WHERE ns = p_ns ORDER BY id
 $$;
 
-CREATE OR REPLACE FUNCTION revoke_worker(p_ns bigint, p_worker text, p_seen_beat float8)
+CREATE FUNCTION revoke_worker(p_ns bigint, p_worker text, p_seen_beat float8)
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM _lock_worker(p_ns, p_worker);
@@ -68,17 +59,17 @@ BEGIN
     RETURN true;
 END $$;
 
-CREATE OR REPLACE FUNCTION forget(p_ns bigint, p_worker text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION forget(p_ns bigint, p_worker text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM _lock_worker(p_ns, p_worker);
     IF NOT EXISTS (SELECT FROM _running(p_ns) WHERE worker = p_worker) THEN
         DELETE FROM workers WHERE ns = p_ns AND id = p_worker;
         DELETE FROM fences WHERE ns = p_ns AND worker = p_worker;
-        PERFORM _unpark_all(p_ns);
+        PERFORM _unpark(p_ns, 'infinity');
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION note(
+CREATE FUNCTION note(
     p_ns bigint, p_worker text, p_ids text[], p_keys text[], p_values bytea[]
 ) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,6 +1,6 @@
 -- Storing new jobs.
 
-CREATE OR REPLACE FUNCTION add_pairs(
+CREATE FUNCTION _add_pairs(
     p_ns bigint, p_namespace text, p_pairs bigint[], p_queues text[], p_tasks text[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -9,7 +9,7 @@ BEGIN
     ON CONFLICT DO NOTHING;
 END $$;
 
-CREATE OR REPLACE FUNCTION _check_pauses(p_ns bigint, p_key text, p_version bigint)
+CREATE FUNCTION _check_pauses(p_ns bigint, p_key text, p_version bigint)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF p_version <> coalesce((SELECT version FROM records WHERE ns = p_ns AND key = p_key), 0) THEN
@@ -17,31 +17,29 @@ BEGIN
     END IF;
 END $$;
 
--- A cached pair may be gone, after a restore from backup.
-CREATE OR REPLACE FUNCTION _unknown_pair() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE EXCEPTION USING ERRCODE = 'OX003', MESSAGE = 'A queue or task is not registered';
-END $$;
-
--- One queued job with no key, in one statement. Returns the id if it was taken.
-CREATE OR REPLACE FUNCTION insert_one(
-    p_ns bigint, p_topics text, p_pauses_key text, p_pauses bigint, p_pair bigint, p_id text,
-    p_args bytea, p_options bytea, p_priority integer, p_created_at float8, p_run_at float8
-) RETURNS text[] LANGUAGE plpgsql AS $$
+-- One queued job with no key. Says whether it was stored, which it is unless its id is taken.
+CREATE FUNCTION insert_one(
+    p_ns bigint, p_namespace text, p_topics text, p_pauses_key text, p_pauses bigint,
+    p_pair bigint, p_queue text, p_task text, p_id text, p_args bytea, p_options bytea,
+    p_priority integer, p_created_at float8, p_run_at float8
+) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     v_seq bigint := nextval('job_seq');
     v_sent text;
 BEGIN
-    INSERT INTO job
-    SELECT v_seq, p_ns, pair, p_created_at, p_id, p_args, p_options FROM pairs
-    WHERE pair = p_pair AND p_pauses = coalesce(
-        (SELECT version FROM records WHERE ns = p_ns AND key = p_pauses_key), 0)
-    ON CONFLICT (id, ns) DO NOTHING;
-    IF NOT FOUND THEN
+    LOOP
+        INSERT INTO job
+        SELECT v_seq, p_ns, pair, p_created_at, p_id, p_args, p_options FROM pairs
+        WHERE pair = p_pair AND p_pauses = coalesce(
+            (SELECT version FROM records WHERE ns = p_ns AND key = p_pauses_key), 0)
+        ON CONFLICT (id, ns) DO NOTHING;
+        EXIT WHEN FOUND;
         PERFORM _check_pauses(p_ns, p_pauses_key, p_pauses);
-        PERFORM _unknown_pair() WHERE NOT EXISTS (SELECT FROM pairs WHERE pair = p_pair);
-        RETURN ARRAY[p_id];
-    END IF;
+        IF EXISTS (SELECT FROM job WHERE id = p_id AND ns = p_ns) THEN
+            RETURN false;
+        END IF;
+        PERFORM _add_pairs(p_ns, p_namespace, ARRAY[p_pair], ARRAY[p_queue], ARRAY[p_task]);
+    END LOOP;
     INSERT INTO ready (seq, ns, pair, version, run_at, rank, size, watched, state, key)
     VALUES (v_seq, p_ns, p_pair, v_seq << 16, p_run_at, -p_priority, length(p_args), false,
             'queued', '');
@@ -50,11 +48,11 @@ BEGIN
     IF p_topics <> '' THEN
         v_sent := _hint(p_ns, p_topics);
     END IF;
-    RETURN '{}';
+    RETURN true;
 END $$;
 
 -- Returns the ids that were taken. ON CONFLICT costs a third more, so it is the second try.
-CREATE OR REPLACE FUNCTION _insert_bodies(
+CREATE FUNCTION _insert_bodies(
     p_ns bigint, p_seqs bigint[], p_pairs bigint[], p_created_ats float8[], p_ids text[],
     p_args bytea[], p_options bytea[]
 ) RETURNS text[] LANGUAGE plpgsql AS $$
@@ -81,8 +79,9 @@ END $$;
 -- Returns the ids that were taken. With no `p_pauses` this is part of a change, which they fail.
 -- The columns from `p_states` on are left out when all jobs are new, queued and without a key.
 -- Versions start apart, so that a job never has one of a purged job with the same id.
-CREATE OR REPLACE FUNCTION insert_many(
-    p_ns bigint, p_topics text, p_pauses_key text, p_pauses bigint, p_distinct_pairs bigint[],
+CREATE FUNCTION insert_many(
+    p_ns bigint, p_namespace text, p_topics text, p_pauses_key text, p_pauses bigint,
+    p_distinct_pairs bigint[], p_queues text[], p_tasks text[],
     p_pairs bigint[], p_ids text[], p_args bytea[], p_options bytea[], p_priorities bigint[],
     p_created_ats float8[], p_run_ats float8[],
     p_states text[] = NULL, p_keys text[] = NULL, p_ledgers bytea[] = NULL,
@@ -96,9 +95,7 @@ BEGIN
     IF p_pauses IS NOT NULL THEN
         PERFORM _check_pauses(p_ns, p_pauses_key, p_pauses);
     END IF;
-    PERFORM _unknown_pair()
-    WHERE (SELECT count(*) FROM pairs WHERE pair = ANY (p_distinct_pairs))
-        < cardinality(p_distinct_pairs);
+    PERFORM _add_pairs(p_ns, p_namespace, p_distinct_pairs, p_queues, p_tasks);
 
     v_seqs := ARRAY(SELECT nextval('job_seq') FROM generate_series(1, cardinality(p_ids)));
     v_taken := _insert_bodies(p_ns, v_seqs, p_pairs, p_created_ats, p_ids, p_args, p_options);
@@ -119,12 +116,17 @@ BEGIN
         FROM placed GROUP BY pair;
     ELSE
         PERFORM _shift(p_ns, '{}', ARRAY(
-            SELECT (seq, p_ns, p_pairs[i], seq << 16, p_run_ats[i], p_started_ats[i],
-                    p_ended_ats[i], -p_priorities[i], length(p_args[i]),
-                    coalesce(p_watched[i], false), coalesce(p_states[i], 'queued'),
-                    coalesce(p_keys[i], ''), p_workers[i], p_ledgers[i], p_results[i])::status
-            FROM unnest(v_seqs) WITH ORDINALITY AS new (seq, i)
-            WHERE p_ids[i] NOT IN (SELECT unnest(v_taken))
+            SELECT (seq, p_ns, pair, seq << 16, run_at, started_at, ended_at, -priority,
+                    length(args), coalesce(watched, false), coalesce(state, 'queued'),
+                    coalesce(key, ''), worker, ledger, result)::status
+            FROM (SELECT unnest(v_seqs) AS seq, unnest(p_pairs) AS pair, unnest(p_ids) AS id,
+                         unnest(p_args) AS args, unnest(p_priorities) AS priority,
+                         unnest(p_run_ats) AS run_at, unnest(p_states) AS state,
+                         unnest(p_keys) AS key, unnest(p_ledgers) AS ledger,
+                         unnest(p_results) AS result, unnest(p_workers) AS worker,
+                         unnest(p_started_ats) AS started_at, unnest(p_ended_ats) AS ended_at,
+                         unnest(p_watched) AS watched) AS new
+            WHERE id NOT IN (SELECT unnest(v_taken))
         ), false);
     END IF;
     PERFORM _hint(p_ns, p_topics);
@@ -132,7 +134,7 @@ BEGIN
 END $$;
 
 -- Runs in a caller's own transaction, which may stay open for long: it locks no shared key.
-CREATE OR REPLACE FUNCTION intake(p_identity text, p_namespace text, p_body bytea)
+CREATE FUNCTION intake(p_identity text, p_namespace text, p_body bytea)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_digest text := encode(sha256(convert_to(p_namespace, 'UTF8')), 'hex');

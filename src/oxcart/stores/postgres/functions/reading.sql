@@ -1,6 +1,6 @@
 -- Reading. Each call is one statement, so it sees one instant.
 
-CREATE OR REPLACE FUNCTION _job_row(p_pair bigint, p_seq bigint, p_bare boolean)
+CREATE FUNCTION _job_row(p_pair bigint, p_seq bigint, p_bare boolean)
 RETURNS SETOF job_row LANGUAGE sql STABLE AS $$
     SELECT j.id, p.queue, p.task, CASE WHEN p_bare THEN '' ELSE j.args END, s.key, -s.rank,
            j.options, s.state, j.created_at, s.run_at, s.ledger,
@@ -11,20 +11,20 @@ RETURNS SETOF job_row LANGUAGE sql STABLE AS $$
          (SELECT * FROM pairs WHERE pair = p_pair LIMIT 1) p
 $$;
 
-CREATE OR REPLACE FUNCTION read_jobs(p_ns bigint, p_ids text[], p_bare boolean)
+CREATE FUNCTION read_jobs(p_ns bigint, p_ids text[], p_bare boolean)
 RETURNS SETOF job_row LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT r.* FROM _find(p_ns, p_ids) j, _job_row(j.pair, j.seq, p_bare) r;
 END $$;
 
-CREATE OR REPLACE FUNCTION held(p_ns bigint, p_worker text)
+CREATE FUNCTION held(p_ns bigint, p_worker text)
 RETURNS SETOF job_row LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT r.* FROM _running(p_ns) s, _job_row(s.pair, s.seq, true) r WHERE s.worker = p_worker;
 END $$;
 
-CREATE OR REPLACE FUNCTION unfinished(p_ns bigint, p_ids text[])
+CREATE FUNCTION unfinished(p_ns bigint, p_ids text[])
 RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
@@ -35,7 +35,7 @@ END $$;
 
 -- Up to `p_each` jobs from each pair and state. `turn` is seq times `p_sign`, which is -1 for
 -- newest first, and lies in (`p_past`, `p_until`].
-CREATE OR REPLACE FUNCTION _scan_shelves(
+CREATE FUNCTION _scan_shelves(
     p_pairs bigint[], p_states text[], p_sign integer, p_past bigint, p_until bigint, p_each bigint
 ) RETURNS TABLE (pair bigint, turn bigint) LANGUAGE sql STABLE AS $$
     SELECT p.pair, found.seq * p_sign
@@ -50,7 +50,7 @@ CREATE OR REPLACE FUNCTION _scan_shelves(
 $$;
 
 -- A small sample of each pair and state bounds the page, so that none is read far in vain.
-CREATE OR REPLACE FUNCTION scan(
+CREATE FUNCTION scan(
     p_ns bigint, p_states text[], p_queue text, p_task text, p_limit bigint, p_cursor bigint,
     p_oldest_first boolean, p_bare boolean
 ) RETURNS SETOF job_row LANGUAGE plpgsql STABLE AS $$
@@ -77,20 +77,21 @@ BEGIN
 END $$;
 
 -- The earliest `run_at` of a pair's queued jobs. In `ready` it is first in one of the priorities.
-CREATE OR REPLACE FUNCTION _oldest(p_pair bigint) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION _oldest(p_pair bigint) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         WITH RECURSIVE firsts AS (
-            SELECT rank, run_at FROM _lane(p_pair, -32768, '-infinity', 0, 1)
+            SELECT rank, run_at FROM _ready_from(p_pair, -32768, '-infinity', 0, 1)
             UNION ALL
-            SELECT l.rank, l.run_at FROM firsts f, _lane(p_pair, f.rank + 1, '-infinity', 0, 1) l
+            SELECT l.rank, l.run_at
+            FROM firsts f, _ready_from(p_pair, f.rank + 1, '-infinity', 0, 1) l
         )
         SELECT least(min(run_at), (
             SELECT run_at FROM keyed WHERE pair = p_pair AND size >= 0 ORDER BY run_at LIMIT 1))
         FROM firsts);
 END $$;
 
-CREATE OR REPLACE FUNCTION counts(p_ns bigint)
+CREATE FUNCTION counts(p_ns bigint)
 RETURNS TABLE (o_queue text, o_task text, o_state text, o_jobs bigint, o_oldest float8)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -98,12 +99,14 @@ BEGIN
     SELECT queue, task, state, jobs, CASE WHEN state = 'queued' THEN _oldest(c.pair) END
     FROM (
         SELECT pair, state, sum(jobs)::bigint AS jobs FROM tallies WHERE ns = p_ns GROUP BY 1, 2
+        UNION ALL
+        SELECT pair, state, count(*) FROM _running(p_ns) GROUP BY 1, 2
     ) c, LATERAL (SELECT * FROM pairs WHERE pair = c.pair LIMIT 1) p
     WHERE jobs > 0;
 END $$;
 
 -- A row for each pair that is 'running' or 'pending', and one for 'mail' if any is due.
-CREATE OR REPLACE FUNCTION backlog(p_ns bigint, p_now float8)
+CREATE FUNCTION backlog(p_ns bigint, p_now float8)
 RETURNS TABLE (o_kind text, o_queue text, o_task text) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_now float8 := _clock(p_now);
@@ -121,18 +124,13 @@ BEGIN
     (SELECT 'mail', '', '' FROM inbox WHERE ns = p_ns AND due_at <= v_now LIMIT 1);
 END $$;
 
-CREATE OR REPLACE FUNCTION pair_names(p_pairs bigint[])
-RETURNS TABLE (pair bigint, queue text, task text) LANGUAGE sql STABLE AS $$
-    SELECT pair, queue, task FROM pairs WHERE pair = ANY (p_pairs)
-$$;
-
-CREATE OR REPLACE FUNCTION read_notes(p_ns bigint, p_ids text[])
+CREATE FUNCTION read_notes(p_ns bigint, p_ids text[])
 RETURNS TABLE (o_job_id text, o_key text, o_value bytea) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT job_id, key, value FROM notes WHERE job_id = ANY (p_ids) AND ns = p_ns;
 END $$;
 
-CREATE OR REPLACE FUNCTION parents(p_ns bigint, p_child text, p_limit bigint, p_after bigint)
+CREATE FUNCTION parents(p_ns bigint, p_child text, p_limit bigint, p_after bigint)
 RETURNS TABLE (o_parent text, o_child text, o_position bigint, o_open boolean)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -144,7 +142,7 @@ END $$;
 
 -- `p_parents` is sorted, and begins no earlier than `p_after_parent`. A lateral join keeps that
 -- order, so reading stops once the page is full.
-CREATE OR REPLACE FUNCTION children(
+CREATE FUNCTION children(
     p_ns bigint, p_parents text[], p_limit bigint, p_after_parent text, p_after_child text,
     p_only_open boolean
 ) RETURNS TABLE (o_parent text, o_child text, o_position bigint, o_open boolean)
@@ -163,7 +161,7 @@ BEGIN
     LIMIT p_limit;
 END $$;
 
-CREATE OR REPLACE FUNCTION read_inbox(p_ns bigint, p_now float8, p_limit bigint)
+CREATE FUNCTION read_inbox(p_ns bigint, p_now float8, p_limit bigint)
 RETURNS TABLE (o_job_id text, o_body bytea, o_due_at float8, o_seq bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -174,7 +172,7 @@ BEGIN
     ORDER BY due_at, seq LIMIT p_limit;
 END $$;
 
-CREATE OR REPLACE FUNCTION get_records(p_ns bigint, p_keys text[])
+CREATE FUNCTION get_records(p_ns bigint, p_keys text[])
 RETURNS TABLE (o_key text, o_value bytea, o_version bigint) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
@@ -183,7 +181,7 @@ BEGIN
 END $$;
 
 -- Keys are printable, so none holds the last code point.
-CREATE OR REPLACE FUNCTION list_records(p_ns bigint, p_prefix text)
+CREATE FUNCTION list_records(p_ns bigint, p_prefix text)
 RETURNS TABLE (o_key text, o_value bytea, o_version bigint) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_end text := p_prefix || convert_from('\xf48fbfbf', 'UTF8');

@@ -7,7 +7,7 @@
 --     waiting, scheduled, ready (queued, no key), keyed (queued), running,
 --     completed, failed, cancelled
 --   endings     the jobs that ended together, by time, for purging
---   heads       the first job of each keyed lane
+--   heads       where each keyed lane begins
 --   tallies     a log of arrivals and departures, for counts and for claim cursors
 --   rates       claims that still count against a rate
 --   workers     leases
@@ -87,6 +87,7 @@ CREATE INDEX ON keyed (key, pair, rank, run_at, seq) WHERE rank IS NOT NULL;
 CREATE INDEX ON keyed (pair, run_at) WHERE size >= 0;
 
 CREATE TABLE running PARTITION OF status (PRIMARY KEY (seq)) FOR VALUES IN ('running');
+CREATE INDEX ON running (key) WHERE key <> '';
 
 CREATE TABLE completed PARTITION OF status (PRIMARY KEY (pair, seq)) FOR VALUES IN ('completed');
 CREATE TABLE failed PARTITION OF status (PRIMARY KEY (pair, seq)) FOR VALUES IN ('failed');
@@ -104,21 +105,20 @@ CREATE INDEX ON endings (pair, state, ended_at);
 ALTER TABLE endings ALTER seqs SET STORAGE EXTERNAL, REPLICA IDENTITY FULL;
 
 CREATE TABLE heads (
-    ns bigint,
     pair bigint,
-    seq bigint,
-    run_at float8,
+    seq bigint NOT NULL,
+    run_at float8 NOT NULL,
     parked_until float8,
-    rank integer,
-    size integer,
+    rank integer NOT NULL,
     key text COLLATE "C",
-    PRIMARY KEY (ns, pair, key)
+    PRIMARY KEY (key, pair)
 );
 CREATE INDEX ON heads (pair, rank, run_at, seq) WHERE parked_until IS NULL;
 CREATE INDEX ON heads (pair, parked_until) WHERE parked_until IS NOT NULL;
 
 -- Rows are only added, so writers never wait for each other; `fold` sums up the old ones.
--- An arrival in `ready` also gives a place, (rank, run_at, seq), that none of its jobs is before.
+-- An arrival in `queued` also gives a place, (rank, run_at, seq), that none of its jobs is before.
+-- Running jobs are few, so they are counted where they are and not here.
 CREATE TABLE tallies (
     ns bigint NOT NULL,
     pair bigint NOT NULL,
@@ -128,6 +128,7 @@ CREATE TABLE tallies (
     seq bigint,
     run_at float8,
     rank integer,
+    has_keys boolean NOT NULL DEFAULT false,
     state text COLLATE "C" NOT NULL
 );
 CREATE INDEX ON tallies (xid) WHERE rank IS NOT NULL;
@@ -210,23 +211,6 @@ BEGIN
                 autovacuum_vacuum_threshold = 1000, vacuum_truncate = off)', name);
     END LOOP;
 END $$;
-
-CREATE TYPE lane AS (pair bigint, key text COLLATE "C");
-
--- No job of `pair` in `ready` is before this place.
-CREATE TYPE mark AS (pair bigint, rank integer, run_at float8, seq bigint);
-
--- The marks of all pairs that may have jobs in `ready`, as of the snapshot `seen`.
-CREATE TYPE claim_cursor AS (seen pg_snapshot, born_at float8, used_at float8, marks mark[]);
-
-CREATE TYPE job_row AS (
-    id text, queue text, task text, args bytea, key text, priority integer, options bytea,
-    state text, created_at float8, run_at float8, ledger bytea, result bytea, worker text,
-    started_at float8, ended_at float8, watched boolean, seq bigint, version bigint
-);
-
--- Jobs that have just been claimed, as columns.
-CREATE TYPE claims AS (seqs bigint[], pairs bigint[], ledgers bytea[], run_ats float8[]);
 
 CREATE VIEW jobs AS
 SELECT p.namespace, j.id, p.queue, p.task, s.state, -s.rank AS priority,

@@ -1,0 +1,65 @@
+-- Keeping `heads`. Each lane in `keyed` has a head, with a place that none of its jobs is before.
+--
+-- Whoever adds a job must move the head back, and so waits for it. Moving it up only saves work, so
+-- a claim passes over heads that are locked, and never waits for a producer.
+
+-- Locks the head even if it does not move, so that `_advance_heads` cannot overlook the new jobs.
+CREATE FUNCTION _add_heads(p_placed status[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO heads AS h (pair, key, rank, run_at, seq)
+    SELECT DISTINCT ON (pair, key) pair, key, rank, run_at, seq FROM unnest(p_placed)
+    WHERE state = 'queued' AND key <> '' ORDER BY pair, key, rank, run_at, seq
+    ON CONFLICT (key, pair) DO UPDATE
+    SET rank = excluded.rank, run_at = excluded.run_at, seq = excluded.seq
+    WHERE (excluded.rank, excluded.run_at, excluded.seq) < (h.rank, h.run_at, h.seq);
+END $$;
+
+-- The jobs of one lane in `keyed`, in order, from a place on.
+CREATE FUNCTION _keyed_from(
+    p_pair bigint, p_key text, p_rank integer, p_run_at float8, p_seq bigint, p_limit bigint
+) RETURNS TABLE (rank integer, run_at float8, seq bigint, size integer, address tid)
+LANGUAGE sql STABLE AS $$
+    SELECT rank, run_at, seq, size, ctid FROM keyed
+    WHERE key = p_key AND pair = p_pair AND rank IS NOT NULL
+      AND (rank, run_at, seq) >= (p_rank, p_run_at, p_seq)
+    ORDER BY rank, run_at, seq LIMIT p_limit
+$$;
+
+-- Moves each of these heads up to its lane's first job, or drops it if there is none. That takes
+-- two statements, so that the second sees all that the locks' last holders wrote.
+CREATE FUNCTION _advance_heads(p_addresses tid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_locked tid[] := ARRAY(
+        SELECT ctid FROM heads WHERE ctid = ANY (p_addresses) FOR UPDATE SKIP LOCKED);
+BEGIN
+    WITH gone AS (DELETE FROM heads WHERE ctid = ANY (v_locked) RETURNING *)
+    INSERT INTO heads (pair, key, parked_until, rank, run_at, seq)
+    SELECT h.pair, h.key, h.parked_until, job.rank, job.run_at, job.seq
+    FROM gone h, _keyed_from(h.pair, h.key, h.rank, h.run_at, h.seq, 1) job;
+END $$;
+
+-- Sets aside the lanes that wait for their key's rate.
+CREATE FUNCTION _park(p_lanes lane[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_lane lane;
+BEGIN
+    FOREACH v_lane IN ARRAY p_lanes LOOP
+        UPDATE heads SET parked_until = v_lane.shut_until
+        WHERE ctid = (SELECT ctid FROM heads WHERE ctid = v_lane.head FOR UPDATE SKIP LOCKED);
+    END LOOP;
+END $$;
+
+-- Brings back the heads that are due by `p_time`. To a cursor that is an arrival.
+CREATE FUNCTION _unpark(p_ns bigint, p_time float8) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WITH back AS (
+        UPDATE heads SET parked_until = NULL WHERE ctid = ANY (ARRAY(
+            SELECT h.ctid FROM pairs p, LATERAL (
+                SELECT ctid FROM heads WHERE pair = p.pair AND parked_until <= p_time
+                ORDER BY parked_until FOR UPDATE SKIP LOCKED) h
+            WHERE p.ns = p_ns))
+        RETURNING pair, rank, run_at, seq
+    )
+    INSERT INTO tallies (ns, pair, state, jobs, has_keys, rank, run_at, seq)
+    SELECT p_ns, pair, 'queued', 0, true, min(rank), min(run_at), min(seq) FROM back GROUP BY pair;
+END $$;
