@@ -109,25 +109,30 @@ def test_an_outcome_that_is_sent_again_never_lands_on_the_next_attempt(
     assert (attempts, app.job("a").result()) == ([1, 2], 1)
 
 
-def test_an_outcome_from_a_lost_lease_acknowledges_nothing(app, driver):
-    states, is_writing, go = DictStates(), threading.Event(), threading.Event()
-    write, store = states.write, app.engine.store
+def test_an_outcome_from_a_lost_lease_never_lands_on_the_next_attempt(app, driver):
+    states, store, runs = DictStates(), app.engine.store, []
+    write, is_writing, is_rerunning = states.write, threading.Event(), threading.Event()
 
-    def slow_write(state):
+    def write_late(state):
         if state.state == "completed":
             is_writing.set()
-            go.wait(30)
+            is_rerunning.wait(30)
         return write(state)
 
-    states.write = slow_write
-    work, _ = bind(app, driver, lambda: "ran", {"state": states})
+    def handler():
+        runs.append(1)
+        if len(runs) > 1:
+            is_rerunning.set()
+            time.sleep(0.3)  # For the first outcome to get as far as it can.
+        return len(runs)
+
+    states.write = write_late
+    work, _ = bind(app, driver, handler, {"state": states})
     with app.worker():
         job = work.enqueue()
         assert is_writing.wait(30)
         [first] = store.workers()
         eventually(lambda: store.revoke(first.id, store.workers()[0].beat_at))
-        eventually(lambda: driver.delays)
-        assert driver.depth("orders") == 1
-        go.set()
-        assert job.result(timeout=30) == "ran"
+        app.recover()
+        assert job.result(timeout=30) == 2
         eventually(lambda: driver.depth("orders") == 0)

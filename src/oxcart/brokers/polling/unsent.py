@@ -16,6 +16,9 @@ from oxcart.policy import outcomes
 
 EVERY = 0.5
 PAGE = 200
+SHARE_OF_TIME = 0.02
+"""A scan is slower the more jobs are queued, so scans then come less often."""
+LONGEST_REST = 10.0
 
 
 class UnsentJobs:
@@ -28,16 +31,20 @@ class UnsentJobs:
         self._table = table
         self._cursors: dict[str, int | None] = dict.fromkeys(binding.definition.names)
         self._next_at = 0.0
+        self._has_published = False
 
     def publish_if_due(self) -> None:
-        if monotonic() < self._next_at:
+        if (began := monotonic()) < self._next_at:
             return
-        self._next_at = monotonic() + EVERY
+        self._has_published = False
         for task, cursor in self._cursors.items():
             # A round never ends while a backlog lasts, and replays are among the oldest rows.
             if cursor is not None:
                 self._publish_page(task, None)
             self._cursors[task] = self._publish_page(task, cursor)
+        if not self._has_published:
+            rest = min((monotonic() - began) / SHARE_OF_TIME, LONGEST_REST)
+            self._next_at = monotonic() + max(EVERY, rest)
 
     def _publish_page(self, task: str, cursor: int | None) -> int | None:
         """Returns the cursor of the next page."""
@@ -61,7 +68,7 @@ class UnsentJobs:
                 updates.append(outcomes.ended_unrun(row, State.FAILED, str(error), now))
         if self._client.enqueue(messages):
             until_no_conflict(self._mark, updates)
-            self._next_at = 0.0
+            self._has_published = True
 
     def _mark(self, updates: list[JobRow]) -> None:
         """A row that has changed since was claimed or cancelled, and needs no mark."""

@@ -21,7 +21,10 @@ IDLE = 1.0
 """How long a subscription, or a message that it brought, may go unasked for."""
 PATIENCE = 0.05
 """How long to wait for acknowledgements to make room, before subscribing anew."""
-MAX_PREFETCH = 2000
+LOOKAHEAD = 0.1
+"""Besides what is asked for, a subscription lets through about this long's worth of messages, so
+that RabbitMQ sends the next batch while the last one runs. For slow jobs that is none."""
+MAX_PREFETCH = 4000
 
 
 class Receipt(Struct):
@@ -39,12 +42,14 @@ class Consumer(Connection):
         """The subscription that brought each delivery, by tag, lowest first."""
         self._subscription = b""
         self._prefetch = self._in_window = self._receivers = 0
-        self._asked_at = monotonic()
+        self._asked_at = self._acknowledged_at = monotonic()
+        self._acknowledged = 0.0
         super().__init__(parameters, timeout, partial(ConsumingConnection, self._buffer_all))
 
     def receive(self, limit: int, wait: float) -> list[Message]:
         self.ensure_queue(self._queue)
-        deadline, prefetch = monotonic() + wait, min(limit, MAX_PREFETCH)
+        deadline = monotonic() + wait
+        prefetch = min(limit + int(self._acknowledged_lately()), MAX_PREFETCH)
         with self.changed:
             self._receivers += 1
         try:
@@ -68,6 +73,13 @@ class Consumer(Connection):
             self.channel.queue_declare(self._queue, passive=True, callback=done)
 
         self.call(start)
+        if not requeue:
+            self._acknowledged = self._acknowledged_lately() + len(tags)
+            self._acknowledged_at = monotonic()
+
+    def _acknowledged_lately(self) -> float:
+        """About how many in the last `LOOKAHEAD`."""
+        return self._acknowledged * math.exp((self._acknowledged_at - monotonic()) / LOOKAHEAD)
 
     def _take(self, limit: int) -> list[Message]:
         with self.changed:
