@@ -2,12 +2,14 @@
 
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from oxcart import ConfigurationError, JobFailed, JobNotFound, Retry, UsageError
 from oxcart.engine import waiting
+from oxcart.stores.memory import MemoryStore
 from tests.api.fixtures import WAIT, declare_echo, declare_stage, drain
 from tests.support import eventually
 
@@ -194,3 +196,16 @@ def test_on_done_hears_of_jobs_that_end_without_running(any_app):
     with any_app.worker(queues="default"):
         heard = {info.id: info.state for info in (told.get(timeout=WAIT) for _ in range(2))}
     assert heard == {child.id: "failed", expiring.id: "cancelled"}
+
+
+def test_retention_is_a_day_by_default(make_app):
+    hours = 0
+    app = make_app(None, store=MemoryStore(clock=lambda: time.time() + hours * 3600))
+    echo = declare_echo(app)
+    echo.enqueue("old").cancel()
+    hours += 0.2
+    echo.enqueue("recent").cancel()
+    hours += 23.9
+    with app.worker():
+        eventually(lambda: len(app.list_jobs()) < 2)
+    assert [info.args["value"] for info in app.list_jobs()] == ["recent"]
