@@ -14,7 +14,7 @@ from oxcart import App, Breaker, InvalidArguments, JobFailed, Paused, Retry
 from oxcart.webhooks import delivery_of, lending
 from tests.support import eventually
 from tests.transactions.drivers import ASYNC
-from tests.webhooks.receiver import answers, hangs
+from tests.webhooks.receiver import answers, answers_once, hangs
 
 
 @pytest.fixture
@@ -79,11 +79,6 @@ def test_an_endpoint_that_answers_gets_most_slots_but_never_all(
         assert len(receiver.at("/busy")) == 1 + 48
         receiver.released.set()
         finish(backlog)
-
-
-def answers_once():
-    routes = iter([answers(200)])
-    return lambda request: next(routes, hangs)(request)
 
 
 def running(app):
