@@ -41,7 +41,7 @@ UNEXPORTED = {
 PLUMBING = {
     "App": "engine",
     "Context": "abort abort_reason deadline follow_ups in_handler last_progress on_abort started "
-    "terms",
+    "subprocesses terms",
     "Cron": "tick_after",
     "EndpointSet": "matching",
     "Endpoint": "events_in from_record redact request_headers to_record",

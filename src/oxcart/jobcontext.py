@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
@@ -16,6 +16,8 @@ from oxcart.errors import ConfigurationError, UsageError
 from oxcart.policy.ledger import NO_TERMS, Terms, read_ledger
 
 if TYPE_CHECKING:
+    from asyncio import SubprocessTransport
+
     from oxcart.engine.core import Engine
     from oxcart.engine.definition import Definition
     from oxcart.engine.info import JobInfo
@@ -62,6 +64,7 @@ class Context:
     abort_reason: AbortReason | None = None
     last_progress = (-1.0, "")
     follow_ups: tuple[Prepared[Any], ...] | list[Prepared[Any]] = ()
+    subprocesses: Sequence[SubprocessTransport] = ()
     _watchers: tuple[Callable[[], object], ...] = ()
     _saved_steps: dict[str, bytes] | None = None
     _taken_steps: frozenset[str] | set[str] = frozenset()

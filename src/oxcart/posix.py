@@ -34,6 +34,20 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def kill_tree(root: int) -> None:
+    """Kill a process and, where there is a /proc to list them, its descendants."""
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(stat.parent.name))
+    doomed = [root]
+    for pid in doomed:
+        doomed += children.get(pid, ())
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def roomy_pipe() -> tuple[int, int]:
     """A pipe that holds a whole batch, where the system allows that."""
     ends = os.pipe()

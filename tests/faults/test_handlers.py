@@ -138,6 +138,37 @@ def test_all_that_a_timed_out_handler_started_is_dead_before_its_retry(project):
     assert not any(map(is_alive, pids))
 
 
+def test_a_timed_out_async_job_loses_its_subprocesses_and_its_neighbour_does_not(project):
+    shop = project.create("""
+        @app.task(timeout=1.5, retry=Retry(attempts=2, delay=0))
+        async def convert(in_shell):
+            if context().attempt == 2:
+                return
+            script, options = "sleep 600 & echo $!; wait", {"stdout": subprocess.PIPE}
+            if in_shell:
+                child = await asyncio.create_subprocess_shell(script, **options)
+            else:
+                child = await asyncio.create_subprocess_exec("sh", "-c", script, **options)
+            note("started", pids=[child.pid, int(await child.stdout.readline())])
+            await child.wait()
+
+        @app.task
+        async def neighbour():
+            child = await asyncio.create_subprocess_exec("sleep", "600")
+            note("neighbour", pids=[child.pid])
+            await child.wait()
+    """)
+    project.worker()
+    shop.neighbour.enqueue()
+    jobs = [shop.convert.enqueue(in_shell) for in_shell in (True, False)]
+    results(jobs)
+    assert [outcomes(job) for job in jobs] == [["timed_out", "completed"]] * 2
+    pids = [pid for note in project.notes("started") for pid in note.pids]
+    assert len(pids) == 4
+    eventually(lambda: not any(map(is_alive, pids)))
+    assert is_alive(project.notes("neighbour")[0].pids[0])
+
+
 def test_whatever_a_handler_raises_is_recorded_and_the_worker_lives(project, shared_url):
     source = r"""
         class Unprintable(Exception):

@@ -97,16 +97,6 @@ def purge(engine: Engine, which: JobFilter, ended_before: float) -> int:
     return total
 
 
-def matching_ids(store: Store, which: JobFilter) -> list[str]:
-    """The ids of all jobs that match now, oldest first."""
-    ids: list[str] = []
-    cursor = None
-    while rows := store.scan(which, PAGE, cursor, oldest_first=True, bare=True):
-        ids += [row.id for row in rows]
-        cursor = rows[-1].seq
-    return ids
-
-
 def parent_edges(store: Store, child: str, after: int = -1) -> Iterator[list[Edge]]:
     """The edges from a job's parents, in pages."""
     while edges := store.parents(child, PAGE, after):

@@ -192,6 +192,9 @@ class Attempts:
         if self._is_fork:
             code = error.code if isinstance(error, SystemExit) else 1
             os._exit(code if isinstance(code, int) else int(code is not None))
+        for process in context.subprocesses if context.abort_reason else ():
+            if process.get_returncode() is None:
+                posix.kill_tree(process.get_pid())
         if self.on_error:
             self.on_error(error)
         return self._move_after(context, error, retryable)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from oxcart.errors import ConfigurationError
-from oxcart.jobcontext import Context
+from oxcart.jobcontext import CURRENT, Context
 from oxcart.model import Move
 from oxcart.runner.attempts import Attempts
 
@@ -17,8 +17,24 @@ T = TypeVar("T")
 RunOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
+class _Loop(uvloop.Loop):
+    """Notes which job starts each subprocess, so that an abort of that job can kill it."""
+
+    async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
+        return _noted(*await super().subprocess_exec(*args, **kwargs))
+
+    async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
+        return _noted(*await super().subprocess_shell(*args, **kwargs))
+
+
+def _noted(process: Any, protocol: T) -> tuple[object, T]:
+    if job := CURRENT.get(None):
+        job.subprocesses = [*(p for p in job.subprocesses if p.get_returncode() is None), process]
+    return process, protocol
+
+
 def new_loop() -> asyncio.AbstractEventLoop:
-    loop = uvloop.new_event_loop()
+    loop = _Loop()
     asyncio.set_event_loop(loop)
     return loop
 

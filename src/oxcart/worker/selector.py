@@ -41,7 +41,7 @@ class Selector:
         self._closed_queues: frozenset[str] = frozenset()
         self._last_queue: dict[Executor, str] = {}
         self._paused_tasks: set[str] = set()
-        self._has_keys = False
+        self._keyed_tasks: set[str] = set()
         self.has_breakers = False
         self._other_gates: list[Gate] = []
         self._key_caps: Mapping[str, Mapping[str, int]] = {}
@@ -69,7 +69,7 @@ class Selector:
         self.sourced = frozenset(name for d in definitions if d.outlet for name in d.names)
         self._open = {executor: tasks - held for executor, tasks in self.served.items()}
         self._closed_queues = self.controls.pauses.names("queue")
-        self._has_keys = any(definition.key_names for definition in definitions)
+        self._keyed_tasks = {name for d in definitions if d.key_names for name in d.names}
         self.has_breakers = any(definition.breaker for definition in definitions)
         self.limits = registry.gates()
         self._other_gates = self._breaker_gates(definitions, now)
@@ -110,8 +110,11 @@ class Selector:
     ) -> tuple[list[Claim], list[Claim]]:
         """Settle the claims that must not start. Returns the rest: (usual, to be run alone)."""
         self._last_queue[executor] = claims[-1].queue
-        is_plain = not (was_outdated or self._has_keys or self.controls.cancels)
-        if is_plain and not any([claim.options or claim.ledger for claim in claims]):  # noqa: C419
+        keyed = self._keyed_tasks
+        unusual = [
+            claim for claim in claims if claim.options or claim.ledger or claim.task in keyed
+        ]
+        if not (unusual or was_outdated or self.controls.cancels):
             return claims, []
         can_isolate = executor != "process" and not self._options.embedded
         usual, suspects, refiled = [], [], set[tuple[str, str | None]]()
