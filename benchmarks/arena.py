@@ -10,12 +10,10 @@ from typing import Any
 
 from benchmarks import tally
 from benchmarks.contestants import Contestant
-from benchmarks.processes import Program, RunFailed
+from benchmarks.processes import PATIENCE, Program, RunFailed, wait_until, wait_while
 from benchmarks.results import Sample
 from benchmarks.stores import Store
 from benchmarks.workload import Workload
-
-PATIENCE = 120.0
 
 
 class Arena(ExitStack):
@@ -79,7 +77,7 @@ class Arena(ExitStack):
         began = time.monotonic()
         begin()
         self.await_runs(jobs)
-        self._await(lambda: 0 if self.call("is_drained") else 0.001, "the store to record the runs")
+        wait_until(lambda: self.call("is_drained"), 0.001, self._programs(), "the last outcome")
         ended, counted = time.monotonic(), tally.read(self._tally)
         if counted.runs != jobs:
             raise RunFailed(f"{jobs:,} jobs were enqueued, but handlers ran {counted.runs:,} times")
@@ -100,7 +98,7 @@ class Arena(ExitStack):
             rest = (counted.latest - counted.first) * (runs - counted.runs) / counted.runs
             return min(max(rest / 2, 0.001), 0.1)
 
-        self._await(pause, f"{runs:,} runs")
+        wait_while(pause, self._programs(), f"{runs:,} runs")
         return tally.read(self._tally)
 
     def commit_counter(self) -> Callable[[int], dict[str, float]]:
@@ -109,15 +107,5 @@ class Arena(ExitStack):
         before = commits() if commits else 0
         return lambda jobs: {"commits/job": (commits() - before) / jobs} if commits else {}
 
-    def _await(self, pause: Callable[[], float], what: str) -> None:
-        """Sleep for as long as `pause` says, until it says 0."""
-        deadline = time.monotonic() + PATIENCE
-        while seconds := pause():
-            for program in (self._driver, *self.workers):
-                if (status := program.process.poll()) is not None:
-                    raise program.failure(f"A process ended with status {status}")
-            if time.monotonic() > deadline:
-                runs = tally.read(self._tally).runs
-                program = (self.workers or [self._driver])[0]
-                raise program.failure(f"Waited {PATIENCE:g} s for {what}; there were {runs:,}")
-            time.sleep(seconds)
+    def _programs(self) -> list[Program]:
+        return [self._driver, *self.workers]

@@ -11,7 +11,7 @@ from benchmarks.arena import Arena
 from benchmarks.contestants import OXCART, PEERS, Contestant
 from benchmarks.processes import RunFailed
 from benchmarks.results import Conditions, Figure, Sample
-from benchmarks.stores import Servers
+from benchmarks.stores import Servers, Store
 from benchmarks.workload import Workload
 
 REPEAT = 3
@@ -56,14 +56,22 @@ class Bench:
         return [peer for peer in among if store in peer.jobs and self.with_peers]
 
     @contextmanager
-    def arena(
-        self, store: str, workload: Workload, contestant: Contestant = OXCART
-    ) -> Iterator[Arena]:
-        self.say(contestant.name)
+    def empty_store(self, store: str, who: Contestant = OXCART) -> Iterator[tuple[Store, Path]]:
+        """An empty store, and a folder for the run's files."""
+        self.say(who.name)
         with (
             tempfile.TemporaryDirectory(prefix="oxcart-bench-") as folder,
             self.servers.empty(store, Path(folder)) as empty,
-            Arena(contestant, empty, workload, Path(folder)) as arena,
+        ):
+            yield empty, Path(folder)
+
+    @contextmanager
+    def arena(
+        self, store: str, workload: Workload, contestant: Contestant = OXCART
+    ) -> Iterator[Arena]:
+        with (
+            self.empty_store(store, contestant) as (empty, folder),
+            Arena(contestant, empty, workload, folder) as arena,
         ):
             arena.call("open")
             yield arena

@@ -13,7 +13,7 @@ from benchmarks.contestants import HERE, STORES
 from benchmarks.groups import Scenario, all_scenarios
 from benchmarks.install import install_peers
 from benchmarks.results import Conditions, Results
-from benchmarks.session import run_all
+from benchmarks.suite import run_all
 
 WEIGHTS = {"noop": 0.0, "light": 0.1, "medium": 1.0, "heavy": 10.0}
 

@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from benchmarks.contestants import HERE
 from benchmarks.install import NODE_FOLDER
 
 MB = 2**20
+PATIENCE = 120.0
 
 
 class RunFailed(Exception):
@@ -78,3 +79,21 @@ class Program:
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 kilobytes += sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status)))
         return kilobytes / 1024
+
+
+def wait_until(
+    condition: Callable[[], bool], every: float, programs: Sequence[Program], what: str
+) -> None:
+    wait_while(lambda: 0 if condition() else every, programs, what)
+
+
+def wait_while(pause: Callable[[], float], programs: Sequence[Program], what: str) -> None:
+    """Sleep for as long as `pause` says, until it says 0. The run fails if a program does."""
+    deadline = time.monotonic() + PATIENCE
+    while seconds := pause():
+        for program in programs:
+            if status := program.process.poll():
+                raise program.failure(f"A process ended with status {status}")
+        if time.monotonic() > deadline:
+            raise programs[-1].failure(f"Waited {PATIENCE:g} s for {what}")
+        time.sleep(seconds)

@@ -23,6 +23,9 @@ class Workload(NamedTuple):
     """Seconds of CPU that each job burns."""
     durable: bool = False
     """Whether a peer that can skip fsync must not."""
+    broker: str = ""
+    broker_queue: str = ""
+    """The RabbitMQ URL and queue, for the drivers that use one."""
 
     # Only Oxcart's driver knows these.
     handler: Literal["async", "def", "keyed", "failing", "sleeping"] = "async"

@@ -17,6 +17,7 @@ RUNNER_START = 0.25
 
 class Oxcart(Driver):
     chunk = 10_000
+    app_module = oxcart_app.__name__
 
     def __init__(self) -> None:
         tasks = oxcart_app.tasks
@@ -50,7 +51,7 @@ class Oxcart(Driver):
         if WORKLOAD.url == "memory://":
             return None
         options = ["--processes", str(processes)] if processes else []
-        return [OXCART_COMMAND, "worker", f"{oxcart_app.__name__}:app", *options]
+        return [OXCART_COMMAND, "worker", f"{self.app_module}:app", *options]
 
     async def start_embedded(self, processes: int | None) -> None:
         self._worker = app.worker(processes=processes)

@@ -1,15 +1,13 @@
 """What the RabbitMQ drivers share: a queue of persistent messages, and how to see its depth."""
 
-import os
 from functools import cached_property
 from typing import Any
 
 import pika
 
-from benchmarks.drivers.base import Driver
+from benchmarks.drivers.base import WORKLOAD, Driver
 
-URL, QUEUE = os.environ["BENCH_BROKER"], os.environ["BENCH_QUEUE"]
-PLACE = ["env", f"BENCH_BROKER={URL}", f"BENCH_QUEUE={QUEUE}"]
+URL, QUEUE = WORKLOAD.broker, WORKLOAD.broker_queue
 
 
 class RabbitDriver(Driver):

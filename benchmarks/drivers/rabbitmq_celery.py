@@ -1,12 +1,11 @@
 """celery on RabbitMQ: the solo pool, late acknowledgements, a prefetch of 128, and no results."""
 
 import os
-import sys
 
 from celery import Celery
 
 from benchmarks.drivers.base import PAYLOAD, handler
-from benchmarks.drivers.rabbitmq_base import PLACE, QUEUE, URL, RabbitDriver
+from benchmarks.drivers.rabbitmq_base import QUEUE, URL, RabbitDriver
 
 OPTIONS = "--pool solo --concurrency 1 --without-gossip --without-mingle --without-heartbeat"
 
@@ -23,9 +22,6 @@ app.conf.update(
 class CeleryDriver(RabbitDriver):
     async def add(self) -> None:
         next(self.tasks).delay(PAYLOAD)
-
-    async def worker_command(self, processes: int | None) -> list[str]:
-        return [*PLACE, sys.executable, *sys.orig_argv[1:], "work"]
 
     def work(self) -> None:
         app.worker_main(["worker", "--hostname", f"w{os.getpid()}", *OPTIONS.split()])

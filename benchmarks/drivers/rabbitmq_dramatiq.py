@@ -6,7 +6,7 @@ import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
 from benchmarks.drivers.base import PAYLOAD, handler
-from benchmarks.drivers.rabbitmq_base import PLACE, QUEUE, URL, RabbitDriver
+from benchmarks.drivers.rabbitmq_base import QUEUE, URL, RabbitDriver
 
 COMMAND = "-m dramatiq benchmarks.drivers.rabbitmq_dramatiq --processes 1 --threads 1"
 
@@ -20,7 +20,7 @@ class Dramatiq(RabbitDriver):
         actor.send(PAYLOAD)
 
     async def worker_command(self, processes: int | None) -> list[str]:
-        return [*PLACE, "dramatiq_queue_prefetch=1000", sys.executable, *COMMAND.split()]
+        return ["env", "dramatiq_queue_prefetch=1000", sys.executable, *COMMAND.split()]
 
 
 if __name__ == "__main__":

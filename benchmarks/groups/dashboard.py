@@ -1,13 +1,11 @@
 """Every page of the dashboard, and every command that only reads, with a million jobs stored."""
 
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
-from pathlib import Path
 
 from click.testing import CliRunner
 
@@ -53,12 +51,7 @@ COMMANDS = ("status", "jobs list", "jobs list --state failed", "jobs show job-1"
 def reading(bench: Bench, store: str) -> Iterator[Row]:
     """Commands are timed without the start of Python, which no number of jobs changes."""
     many = bench.scaled(MILLION)
-    bench.say("oxcart")
-    with (
-        tempfile.TemporaryDirectory(prefix="oxcart-bench-") as folder,
-        bench.servers.empty(store, Path(folder)) as empty,
-        closing(App(PROJECT, empty.url)) as app,
-    ):
+    with bench.empty_store(store) as (empty, _), closing(App(PROJECT, empty.url)) as app:
         batch = _add_rarities(app, bench.scaled(10_000))
         _add_jobs(app, many)
         _add_history(app)

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bench import Bench
@@ -27,10 +26,10 @@ RIVALS = (
 def drain(bench: Bench, store: str) -> Iterator[Row]:
     def run(contestant: Contestant, workers: int) -> Sample:
         contestant = OURS if contestant is OXCART else contestant
-        place = f"BENCH_BROKER={server.url}", f"BENCH_QUEUE=bench{uuid.uuid4().hex}"
-        placed = replace(contestant, driver=("env", *place, *contestant.driver))
+        queue = f"bench{uuid.uuid4().hex}"
+        workload = bench.workload(tasks=1, broker=server.url, broker_queue=queue)
         jobs = bench.sized(contestant.jobs[store])
-        return bench.drain(store, bench.workload(tasks=1), jobs, placed, workers)
+        return bench.drain(store, workload, jobs, contestant, workers)
 
     with (
         tempfile.TemporaryDirectory(prefix="oxcart-rabbitmq-") as folder,

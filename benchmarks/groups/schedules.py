@@ -1,7 +1,6 @@
 """How punctual an interval is, and what many schedules cost a worker that has nothing to do."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,7 +10,7 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from benchmarks.contestants import OXCART_COMMAND
 from benchmarks.groups import SHARED, scenario
-from benchmarks.processes import Program
+from benchmarks.processes import Program, wait_until
 from benchmarks.results import Figure, Row, Sample, Target
 from oxcart import App
 
@@ -20,15 +19,14 @@ TICKS = 600
 SCHEDULES = 10_000
 SETTLE = 1.0
 WATCH = 4.0
-PATIENCE = 60.0
 
 
 @scenario(SHARED)
 def interval(bench: Bench, store: str) -> Iterator[Row]:
     """From each tick to the first line of its handler, in a runner process, for a minute."""
     with (
-        _empty(bench, store) as (url, folder),
-        _worker(url, folder, "ticks", BENCH_INTERVAL=str(INTERVAL)) as worker,
+        bench.empty_store(store) as (empty, folder),
+        _worker(empty.url, folder, "ticks", BENCH_INTERVAL=str(INTERVAL)) as worker,
     ):
         time.sleep((bench.scaled(TICKS) + 5) * INTERVAL)
         worker.stop()
@@ -54,7 +52,7 @@ def interval(bench: Bench, store: str) -> Iterator[Row]:
 def many(bench: Bench, store: str) -> Iterator[Row]:
     """A worker that has run one job, with all its descendants. No tick falls due meanwhile."""
     count, hour = bench.scaled(SCHEDULES), (datetime.now(UTC).hour + 12) % 24
-    with _empty(bench, store) as (url, folder), closing(App("bench", url)) as app:
+    with bench.empty_store(store) as (empty, folder), closing(App("bench", empty.url)) as app:
         report = app.task(lambda tenant: None, name="report")
         began = time.monotonic()
         for tenant in range(count):
@@ -62,7 +60,7 @@ def many(bench: Bench, store: str) -> Iterator[Row]:
             app.schedules.add(f"tenant-{tenant}", report.prepare(tenant), cron=rule)
         added = Sample(count / (time.monotonic() - began))
         report.enqueue(0)
-        with _worker(url, folder, "ran") as worker:
+        with _worker(empty.url, folder, "ran") as worker:
             time.sleep(SETTLE)
             began, used = time.monotonic(), worker.cpu_seconds()
             time.sleep(WATCH * bench.conditions.scale)
@@ -73,26 +71,12 @@ def many(bench: Bench, store: str) -> Iterator[Row]:
 
 
 @contextmanager
-def _empty(bench: Bench, store: str) -> Iterator[tuple[str, Path]]:
-    bench.say("oxcart")
-    with (
-        tempfile.TemporaryDirectory(prefix="oxcart-bench-") as folder,
-        bench.servers.empty(store, Path(folder)) as empty,
-    ):
-        yield empty.url, Path(folder)
-
-
-@contextmanager
 def _worker(url: str, folder: Path, sign: str, **variables: str) -> Iterator[Program]:
     """A worker, once a handler has made the file named `sign`."""
     command = [OXCART_COMMAND, "worker", "benchmarks.drivers.schedules_app:app"]
     worker = Program(command, {"BENCH_STORE": url, **variables}, folder / "worker.log")
     try:
-        deadline = time.monotonic() + PATIENCE
-        while not (folder / sign).exists():
-            if worker.process.poll() is not None or time.monotonic() > deadline:
-                raise worker.failure("The worker ran no job")
-            time.sleep(0.01)
+        wait_until((folder / sign).exists, 0.01, [worker], "the first job")
         yield worker
     finally:
         worker.kill()

@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from benchmarks.arena import PATIENCE
 from benchmarks.bench import REPEAT, Bench
 from benchmarks.drivers import webhooks_app
 from benchmarks.drivers.webhooks_http import EVENT
 from benchmarks.groups import SHARED, scenario
-from benchmarks.processes import Program, RunFailed
+from benchmarks.processes import Program, RunFailed, wait_until
 from benchmarks.results import Row, Sample, Target
 from oxcart.webhooks.webhook import CONCURRENCY
 from tests.support import free_port
@@ -82,11 +81,7 @@ class _Site(ExitStack):
             return arrived, first
 
     def _await(self, condition: Callable[[], bool], pause: float) -> None:
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            if time.monotonic() > deadline or any(p.process.poll() for p in self._programs):
-                raise self._programs[-1].failure("The requests did not all arrive")
-            time.sleep(pause)
+        wait_until(condition, pause, self._programs, "the requests")
 
 
 def _deliver(bench: Bench, store: str, hanging: int = 0) -> Sample:

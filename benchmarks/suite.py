@@ -28,17 +28,17 @@ def run_all(
 ) -> bool:
     """Returns whether every run gave a figure. One that fails does not stop the rest."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
-    session = _Session(results, len(plan))
-    with Servers() as servers, session.progress:
-        bench = Bench(servers, results.conditions, with_peers, repeat, session.say, session.fail)
+    suite = _Suite(results, len(plan))
+    with Servers() as servers, suite.progress:
+        bench = Bench(servers, results.conditions, with_peers, repeat, suite.say, suite.fail)
         for scenario, store in plan:
-            session.run(bench, scenario, store)
+            suite.run(bench, scenario, store)
             results.versions |= servers.versions
             results.save(file)
-    return not session.has_failed
+    return not suite.has_failed
 
 
-class _Session:
+class _Suite:
     def __init__(self, results: Results, steps: int) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         # It is drawn only between runs, as a drawing thread would take time from them.
