@@ -1,4 +1,4 @@
-"""Choosing which jobs a claim takes, for stores that can run Python inside their transaction."""
+"""Choosing which jobs a claim takes, in the memory and SQLite stores."""
 
 import heapq
 import math
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 from oxcart.model import Gate, Want
 from oxcart.stores.contract import CLAIM_BYTES
 
-Entry = tuple[int, float, int, int, *tuple[Any, ...]]
-"""A queued job: (-priority, run_at, seq, size of args), then whatever its store likes."""
+Entry = tuple[int, float, int, int, str, *tuple[Any, ...]]
+"""A queued job: (-priority, run_at, seq, size of args, key), then whatever its store likes."""
 
 Lane = tuple[str, str, str]
 """(queue, task, key)"""
@@ -23,8 +23,8 @@ RECHECK = 0.1
 RATE_STEPS = 500
 """Claims stop counting in this many steps a window, which bounds the size of a rate's log."""
 
-_Head = tuple[Entry, str, str, Iterator[Entry] | None, Iterator[tuple[Entry, str]] | None]
-"""(a lane's next job, task, key, the rest of the lane if it is open, the task's later keys)"""
+_Head = tuple[Entry, str, Iterator[Entry] | None, Iterator[Entry] | None]
+"""(a lane's next job, its task, the rest of the lane if that is open, the task's later keys)"""
 
 _size = itemgetter(3)
 
@@ -35,10 +35,10 @@ class ClaimView(Protocol):
     def stocked(self) -> Mapping[str, Collection[str]]:
         """The tasks of each queue that may have queued jobs."""
 
-    def lane(self, queue: str, task: str, key: str, expected: int) -> Iterator[Entry]:
-        """A lane's jobs in order, read lazily. About `expected` of them will be needed."""
+    def lane(self, queue: str, task: str, key: str) -> Iterator[Entry]:
+        """A lane's jobs in order, read lazily."""
 
-    def keys(self, queue: str, task: str) -> Iterator[tuple[Entry, str]] | None:
+    def keys(self, queue: str, task: str) -> Iterator[Entry] | None:
         """The first job of each keyed lane that is not parked, in order, read lazily."""
 
     def running(self) -> Mapping[Lane, int]:
@@ -150,13 +150,12 @@ class _Chooser:
 
     def _take_from(self, queue: str, tasks: Collection[str]) -> bool:
         """Take jobs from one queue. Says whether the claim ended with a job to spare."""
-        expected = (self._want.count - len(self._entries)) // len(tasks) + 1
         plain: dict[str, Iterator[Entry]] = {}
         heads: list[_Head] = []
         for task in tasks:
-            lane = self._view.lane(queue, task, "", expected)
+            lane = self._view.lane(queue, task, "")
             if self._gates and self._gates_to_pass(queue, task, ""):
-                _push_next_job(heads, task, "", lane)
+                _push_next_job(heads, task, lane)
             else:
                 plain[task] = lane
             if keys := self._view.keys(queue, task):
@@ -165,7 +164,7 @@ class _Chooser:
         if not self._advance(queue, heads):
             return self._take_plain(list(plain.values()))
         for task, lane in plain.items():
-            _push_next_job(heads, task, "", lane)
+            _push_next_job(heads, task, lane)
         return self._take_one_by_one(queue, heads)
 
     def _take_plain(self, lanes: Sequence[Iterator[Entry]]) -> bool:
@@ -183,7 +182,8 @@ class _Chooser:
     def _take_one_by_one(self, queue: str, heads: list[_Head]) -> bool:
         count, free = self._want.count, min(self._want.free, self._want.count)
         while self._advance(queue, heads):
-            entry, task, key, rest, later_keys = heapq.heappop(heads)
+            entry, task, rest, later_keys = heapq.heappop(heads)
+            key = entry[4]
             rooms = self._rooms_to_pass[queue, task, key != ""]
             if len(self._entries) >= (free if rooms else count) or self._bytes >= CLAIM_BYTES:
                 return True
@@ -197,15 +197,15 @@ class _Chooser:
             if rest is None and rooms and rooms[-1].is_full(key):
                 self._retry_by(self._now + RECHECK)
             else:
-                rest = rest or islice(self._view.lane(queue, task, key, 2), 1, None)
-                _push_next_job(heads, task, key, rest)
+                rest = rest or islice(self._view.lane(queue, task, key), 1, None)
+                _push_next_job(heads, task, rest)
         return False
 
     def _advance(self, queue: str, heads: list[_Head]) -> bool:
         """Drop the first heads while gates hold them back. Says whether any is left."""
         while heads:
-            _, task, key, _, later_keys = heads[0]
-            gate = self._obstacle(queue, task, key)
+            entry, task, _, later_keys = heads[0]
+            gate = self._obstacle(queue, task, entry[4])
             if gate is None:
                 return True
             heapq.heappop(heads)
@@ -257,11 +257,11 @@ class _Chooser:
             self._retry_at = time
 
 
-def _push_next_job(heads: list[_Head], task: str, key: str, lane: Iterator[Entry]) -> None:
+def _push_next_job(heads: list[_Head], task: str, lane: Iterator[Entry]) -> None:
     if entry := next(lane, None):
-        heapq.heappush(heads, (entry, task, key, lane, None))
+        heapq.heappush(heads, (entry, task, lane, None))
 
 
-def _push_next_key(heads: list[_Head], task: str, keys: Iterator[tuple[Entry, str]]) -> None:
-    if head := next(keys, None):
-        heapq.heappush(heads, (head[0], task, head[1], None, keys))
+def _push_next_key(heads: list[_Head], task: str, keys: Iterator[Entry]) -> None:
+    if entry := next(keys, None):
+        heapq.heappush(heads, (entry, task, None, keys))

@@ -140,7 +140,7 @@ class Jobs:
         self, worker: str, want: Want, gates: Sequence[Gate], now: float, exact_rates: bool
     ) -> Offer:
         (entries, more, retry_at), lanes = self.lanes.take(want, gates, now, exact_rates)
-        rows: list[JobRow] = [entry[4] for entry in entries]
+        rows: list[JobRow] = [entry[5] for entry in entries]
         version = self.last_version = self.last_version + 1
         held, running = self._running.by_worker[worker], State.RUNNING
         for row in rows:

@@ -15,7 +15,7 @@ from oxcart.stores.memory.sortedlist import SortedList
 
 T = TypeVar("T")
 
-_lane_of_entry = itemgetter(5)
+_lane_of_entry = itemgetter(6)
 
 
 class _PairLanes:
@@ -24,7 +24,7 @@ class _PairLanes:
     def __init__(self) -> None:
         self.jobs = 0
         self.by_key: dict[str, SortedList[Entry]] = defaultdict(SortedList)
-        self.heads: SortedList[tuple[Entry, str]] = SortedList()
+        self.heads: SortedList[Entry] = SortedList()
         """The first job of each keyed lane that is not parked."""
 
 
@@ -72,7 +72,7 @@ class Lanes:
             queue, task, key = lane
             pair = self._queues.get(queue, {}).get(task)
             if pair and key in pair.by_key:
-                pair.heads.add((pair.by_key[key].first(), key))
+                pair.heads.add(pair.by_key[key].first())
 
     def counts(self) -> Mapping[Pair, int]:
         return {
@@ -92,7 +92,7 @@ class Lanes:
         pair = self._queues[queue][task]
         has_head = key and lane not in self._parked
         if has_head and key in pair.by_key:
-            pair.heads.remove((pair.by_key[key].first(), key))
+            pair.heads.remove(pair.by_key[key].first())
         entries = pair.by_key[key]
         edit(entries, argument)
         pair.jobs += growth
@@ -103,12 +103,12 @@ class Lanes:
         elif growth < 0 and not entries:
             del pair.by_key[key]
         elif has_head:
-            pair.heads.add((entries.first(), key))
+            pair.heads.add(entries.first())
 
     def _park(self, lane: Lane, until: float) -> None:
         queue, task, key = lane
         pair = self._queues[queue][task]
-        pair.heads.remove((pair.by_key[key].first(), key))
+        pair.heads.remove(pair.by_key[key].first())
         self._parked.add(lane)
         heapq.heappush(self._unparking, (until, lane))
 
@@ -117,10 +117,10 @@ class Lanes:
     def stocked(self) -> Mapping[str, Collection[str]]:
         return self._queues
 
-    def lane(self, queue: str, task: str, key: str, expected: int) -> Iterator[Entry]:
+    def lane(self, queue: str, task: str, key: str) -> Iterator[Entry]:
         return iter(self._queues[queue][task].by_key.get(key, ()))
 
-    def keys(self, queue: str, task: str) -> Iterator[tuple[Entry, str]] | None:
+    def keys(self, queue: str, task: str) -> Iterator[Entry] | None:
         heads = self._queues[queue][task].heads
         return iter(heads) if heads else None
 
@@ -139,7 +139,7 @@ class Lanes:
 
 
 def _entries(lane: Lane, rows: Sequence[JobRow]) -> list[Entry]:
-    return [(-row.priority, row.run_at, row.seq, len(row.args), row, lane) for row in rows]
+    return [(-r.priority, r.run_at, r.seq, len(r.args), r.key, r, lane) for r in rows]
 
 
 def _oldest(entries: SortedList[Entry]) -> float:

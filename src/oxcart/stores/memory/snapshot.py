@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw, Struct
 
+from oxcart import posix
 from oxcart.errors import StoreError, StoreUnavailable
 from oxcart.stores.memory.image import Image
 
@@ -75,7 +76,7 @@ class SnapshotFile:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self.path)
-            _sync_folder(self.path.parent)
+            posix.sync_folder(self.path.parent)
         except OSError as error:
             with suppress(OSError):
                 draft.unlink()
@@ -116,11 +117,3 @@ class SnapshotFile:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

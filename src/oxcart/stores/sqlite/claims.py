@@ -1,6 +1,6 @@
 """Claiming: `choose` picks from the `ready` table, and its picks move to `claim`.
 
-An entry is (rank, run_at, seq, size, pair, key, id, args or None if large, options, ledger).
+An entry is (rank, run_at, seq, size, key, pair, id, args or None if large, options, ledger).
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,21 +20,35 @@ def claim(db: Transaction, worker: str, want: Want, gates: Sequence[Gate], now: 
         entries, more, retry_at = choose(view, want, gates, now)
     finally:
         view.close()
-    view.save()
     _mark_running(db, worker, entries, now)
+    view.save()
     retry_at = min(filter(None, (retry_at, *view.unparkings)), default=None)
     return Offer(_claims(db, entries, view.pairs), more, retry_at)
+
+
+def claim_by_id(
+    db: Transaction, worker: str, task: str, ids: Sequence[str], now: float
+) -> list[Claim]:
+    found = db.rows("queued_by_id", worker=worker, task=task, ids=array(ids))
+    claims = [Claim(*row) for row in found]
+    _move_each(db, worker, [(claimed.seq, "") for claimed in claims], now)
+    return claims
 
 
 def _mark_running(db: Transaction, worker: str, entries: Sequence[Row], now: float) -> None:
     # What is taken from a lane is always its front. Lanes with no key are few and long, so each
     # is moved as a range; keyed ones are many and short, so their jobs are moved together.
-    for pair, (rank, run_at, seq, *_) in {e[4]: e for e in entries if not e[5]}.items():
+    for pair, (rank, run_at, seq, *_) in {e[5]: e for e in entries if not e[4]}.items():
         db.run("claim_front", pair=pair, rank=rank, run_at=run_at, seq=seq, worker=worker, now=now)
-    queued = State.QUEUED
-    if keyed := [(entry[2], queued, entry[5]) for entry in entries if entry[5]]:
-        db.run("claim_each", seqs=array([seq for seq, _, _ in keyed]), worker=worker, now=now)
-        jobs.unplace(db, keyed)
+    _move_each(db, worker, [(entry[2], entry[4]) for entry in entries if entry[4]], now)
+
+
+def _move_each(db: Transaction, worker: str, taken: Sequence[tuple[int, str]], now: float) -> None:
+    """`taken` has the `seq` and key of each job."""
+    if taken:
+        db.run("claim_each", seqs=array([seq for seq, _ in taken]), worker=worker, now=now)
+        queued = State.QUEUED
+        jobs.unplace(db, [(seq, queued, key) for seq, key in taken])
 
 
 def _claims(
@@ -42,7 +56,7 @@ def _claims(
 ) -> list[Claim]:
     claims = [
         Claim(seq, job_id, pairs[pair][0], pairs[pair][1], key, args, options, ledger, run_at)
-        for _, run_at, seq, _, pair, key, job_id, args, options, ledger in entries
+        for _, run_at, seq, _, key, pair, job_id, args, options, ledger in entries
     ]
     if large := [entry[2] for entry in entries if entry[7] is None]:
         args_of: dict[int, bytes] = dict(db.rows("args", seqs=array(large)))
@@ -76,16 +90,16 @@ class _View:
                 self._keyed.add(pair)
         return tasks
 
-    def lane(self, queue: str, task: str, key: str, expected: int) -> Iterator[Entry]:
+    def lane(self, queue: str, task: str, key: str) -> Iterator[Entry]:
         return self._cursor("lane_entries", self._pair_ids[queue, task], key)
 
-    def keys(self, queue: str, task: str) -> Iterator[tuple[Entry, str]] | None:
+    def keys(self, queue: str, task: str) -> Iterator[Entry] | None:
         pair = self._pair_ids[queue, task]
         if pair not in self._keyed:
             return None
         self._db.run("unpark", pair=pair, now=self._now)
         self.unparkings.append(self._db.value("first_unparking", pair=pair))
-        return ((entry, entry[5]) for entry in self._cursor("head_entries", pair))
+        return self._cursor("head_entries", pair)
 
     def running(self) -> Mapping[Lane, int]:
         queues = [gate.queue for gate in self._gates if gate.queue is not None]

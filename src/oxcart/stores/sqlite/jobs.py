@@ -74,13 +74,15 @@ def promote(db: Transaction, now: float, limit: int) -> int:
 
 def place(db: Transaction, places: Sequence[Place]) -> None:
     """Enter jobs whose rows have just been written in the tables of their states."""
+    if keyed := _queued_with_key(places):
+        db.run("unmark_overtaken_heads", seqs=array(keyed))
     for state, seqs in _by_state(places).items():
         if state in _TABLES:
             db.run(f"place_{_TABLES[state]}", seqs=array(seqs))
         if state in TOPICS:
             db.topics.add(TOPICS[state])
-    if keyed := _queued_with_key(places):
-        db.run("set_heads", seqs=array(keyed))
+    if keyed:
+        db.run("mark_heads", seqs=array(keyed))
 
 
 def unplace(db: Transaction, places: Sequence[Place]) -> None:
@@ -89,8 +91,7 @@ def unplace(db: Transaction, places: Sequence[Place]) -> None:
         if state in _TABLES:
             db.run(f"unplace_{_TABLES[state]}", seqs=array(seqs))
     if keyed := _queued_with_key(places):
-        db.run("drop_heads", seqs=array(keyed))
-        db.run("set_heads", seqs=array(keyed))
+        db.run("mark_heads", seqs=array(keyed))
 
 
 def report_ends(db: Transaction, seqs: Sequence[int]) -> None:

@@ -7,7 +7,6 @@
 --     claim      the running jobs. It overrides the job's row
 --     outcome    the ended jobs. It overrides the job's row
 --     watched    the jobs whose end must leave a notice
---   head       the first ready job of each key, so that a claim need not visit every key
 --   spending   the claims that still count against each rate
 --   worker     leases
 --   mail       the inbox
@@ -17,6 +16,7 @@
 --   counter    numbers that must never be used again
 --
 --   job_now    (view) each job with its overrides applied
+--   lane_head  (view) the first queued job of each job's lane, and whether the job overtakes it
 --   ended_job  (view) each ended job, with a child that still needs it
 --   enqueue    (view) an insert into it stores a plain queued job, in a single statement
 --   jobs       (view) the same for people: the only name here that is public
@@ -68,8 +68,12 @@ CREATE TABLE ready (
     rank INTEGER NOT NULL,
     run_at REAL NOT NULL,
     seq INTEGER NOT NULL,
+    -- Set only on the first job of each keyed lane: 0, or the time until which the lane is parked.
+    head_from REAL,
     PRIMARY KEY (pair, key, rank, run_at, seq)
 ) WITHOUT ROWID;
+-- With this, a claim need not visit every key.
+CREATE INDEX heads ON ready (pair, head_from, rank, run_at, seq) WHERE head_from IS NOT NULL;
 
 CREATE TABLE claim (
     seq INTEGER PRIMARY KEY,
@@ -96,17 +100,6 @@ CREATE INDEX outcome_by_age ON outcome (pair, state, aside_for, ended_at);
 CREATE INDEX outcome_aside ON outcome (aside_for) WHERE aside_for IS NOT NULL;
 
 CREATE TABLE watched (seq INTEGER PRIMARY KEY);
-
-CREATE TABLE head (
-    pair INTEGER NOT NULL,
-    key TEXT NOT NULL,
-    rank INTEGER NOT NULL,
-    run_at REAL NOT NULL,
-    seq INTEGER NOT NULL,
-    parked_until REAL,
-    PRIMARY KEY (pair, key)
-) WITHOUT ROWID;
-CREATE INDEX head_in_order ON head (pair, parked_until, rank, run_at, seq);
 
 CREATE TABLE spending (
     namespace INTEGER NOT NULL,
@@ -191,6 +184,17 @@ LEFT JOIN claim ON claim.seq = job.seq
 LEFT JOIN outcome ON outcome.seq = job.seq
 LEFT JOIN watched ON watched.seq = job.seq;
 
+CREATE VIEW lane_head AS
+SELECT
+    job.seq AS job, head.*,
+    (-job.priority, job.run_at, job.seq) < (head.rank, head.run_at, head.seq) AS overtaken
+FROM job
+CROSS JOIN ready AS head ON head.pair = job.pair AND head.key = job.key
+    AND (head.rank, head.run_at, head.seq) = (
+        SELECT rank, run_at, seq FROM ready WHERE pair = job.pair AND key = job.key
+        ORDER BY rank, run_at, seq LIMIT 1
+    );
+
 CREATE VIEW ended_job AS
 SELECT
     job.seq, job.namespace, outcome.pair, job.id, outcome.state, outcome.ended_at, aside_for,
@@ -227,7 +231,8 @@ BEGIN
         new.options, new.ledger, new.args
     );
     INSERT INTO ready
-    SELECT pair, key, -priority, run_at, seq FROM job WHERE seq = last_insert_rowid() AND changes();
+    SELECT pair, key, -priority, run_at, seq, NULL FROM job
+    WHERE seq = last_insert_rowid() AND changes();
 END;
 
 -- For your own queries, from another process. `args` and `result` are JSON text. `worker` and

@@ -24,23 +24,23 @@ SET state = ?2, worker = ?3, started_at = ?4, ended_at = ?5, result = ?6,
 WHERE seq = ?1;
 
 -- name: stocked
-SELECT queue, task, id, EXISTS (SELECT 1 FROM head WHERE head.pair = pair.id)
+SELECT queue, task, id, EXISTS (SELECT 1 FROM ready WHERE ready.pair = pair.id AND key > '')
 FROM pair
 WHERE namespace = :namespace AND EXISTS (SELECT 1 FROM ready WHERE ready.pair = pair.id);
 
 -- name: lane_entries
 -- Large arguments are left until the job has been chosen.
-SELECT rank, ready.run_at, seq, length(args), ready.pair, ready.key,
+SELECT rank, ready.run_at, seq, length(args), ready.key, ready.pair,
     id, iif(length(args) <= 2048, args, NULL), options, ledger
 FROM ready CROSS JOIN job USING (seq)
 WHERE ready.pair = ? AND ready.key = ?
 ORDER BY rank, ready.run_at, seq;
 
 -- name: head_entries
-SELECT rank, head.run_at, seq, length(args), head.pair, head.key,
+SELECT rank, head.run_at, seq, length(args), head.key, head.pair,
     id, iif(length(args) <= 2048, args, NULL), options, ledger
-FROM head CROSS JOIN job USING (seq)
-WHERE head.pair = ? AND parked_until IS NULL
+FROM ready AS head INDEXED BY heads CROSS JOIN job USING (seq)
+WHERE head.pair = ? AND head_from = 0
 ORDER BY rank, head.run_at, seq;
 
 -- name: args
@@ -57,6 +57,17 @@ DELETE FROM ready WHERE pair = :pair AND key = '' AND (rank, run_at, seq) <= (:r
 INSERT OR FAIL INTO claim
 SELECT seq, namespace, pair, job.key, :worker, :now
 FROM json_each(:seqs) CROSS JOIN job ON seq = value;
+
+-- name: queued_by_id
+-- The columns of a Claim. Nothing is found for a worker that has lost its lease.
+SELECT job.seq, job.id, queue, task, job.key, x'', options, ledger, job.run_at
+FROM worker
+CROSS JOIN json_each(:ids) AS wanted
+CROSS JOIN job ON job.namespace = :namespace AND job.id = wanted.value
+CROSS JOIN pair ON pair.id = job.pair AND pair.task = :task
+CROSS JOIN ready ON (ready.pair, ready.key, rank, ready.run_at, ready.seq)
+    = (job.pair, '', -priority, job.run_at, job.seq)
+WHERE worker.namespace = :namespace AND worker.id = :worker AND NOT revoked;
 
 -- name: running
 SELECT queue, task, key, count(*) FROM claim CROSS JOIN pair ON pair.id = claim.pair
@@ -81,14 +92,18 @@ ON CONFLICT DO UPDATE SET claims = claims + excluded.claims;
 DELETE FROM spending WHERE namespace = :namespace AND until <= :now;
 
 -- name: park
-UPDATE head SET parked_until = ? WHERE pair = ? AND key = ?;
+UPDATE ready SET head_from = ?1
+WHERE pair = ?2 AND key = ?3 AND (rank, run_at, seq) = (
+    SELECT rank, run_at, seq FROM ready WHERE pair = ?2 AND key = ?3
+    ORDER BY rank, run_at, seq LIMIT 1
+);
 
 -- name: unpark
-UPDATE head INDEXED BY head_in_order SET parked_until = NULL
-WHERE pair = :pair AND parked_until <= :now;
+UPDATE ready INDEXED BY heads SET head_from = 0
+WHERE pair = :pair AND head_from > 0 AND head_from <= :now;
 
 -- name: first_unparking
-SELECT min(parked_until) FROM head WHERE pair = :pair;
+SELECT min(head_from) FROM ready INDEXED BY heads WHERE pair = :pair AND head_from > 0;
 
 -- name: outlook
 SELECT

@@ -34,7 +34,8 @@ CROSS JOIN job_now AS job ON job.namespace = :namespace AND job.id = wanted.valu
 
 -- name: place_queued
 INSERT OR FAIL INTO ready
-SELECT pair, job.key, -priority, run_at, seq FROM json_each(:seqs) CROSS JOIN job ON seq = value;
+SELECT pair, job.key, -priority, run_at, seq, NULL
+FROM json_each(:seqs) CROSS JOIN job ON seq = value;
 
 -- name: place_running
 INSERT INTO claim
@@ -58,24 +59,23 @@ DELETE FROM claim WHERE seq IN (SELECT value FROM json_each(:seqs));
 -- name: unplace_ended
 DELETE FROM outcome WHERE seq IN (SELECT value FROM json_each(:seqs));
 
--- name: set_heads
--- Of the lanes that these jobs have joined or left.
-INSERT INTO head (pair, key, rank, run_at, seq)
-SELECT ready.pair, ready.key, rank, ready.run_at, ready.seq
-FROM json_each(:seqs)
-CROSS JOIN job ON job.seq = value
-CROSS JOIN ready ON ready.pair = job.pair AND ready.key = job.key
-    AND (rank, ready.run_at, ready.seq) = (
-        SELECT rank, run_at, seq FROM ready WHERE pair = job.pair AND key = job.key
-        ORDER BY rank, run_at, seq LIMIT 1
-    )
-WHERE true
-ON CONFLICT DO UPDATE SET rank = excluded.rank, run_at = excluded.run_at, seq = excluded.seq
-WHERE seq != excluded.seq OR run_at != excluded.run_at;
+-- name: unmark_overtaken_heads
+-- Before these jobs join their lanes.
+UPDATE ready SET head_from = NULL
+WHERE (pair, key, rank, run_at, seq) IN (
+    SELECT pair, head.key, rank, run_at, seq
+    FROM json_each(:seqs) CROSS JOIN lane_head AS head ON job = value
+    WHERE overtaken
+);
 
--- name: drop_heads
-DELETE FROM head
-WHERE (pair, key) IN (SELECT pair, job.key FROM json_each(:seqs) CROSS JOIN job ON seq = value);
+-- name: mark_heads
+-- After these jobs have joined or left their lanes.
+UPDATE ready SET head_from = 0
+WHERE (pair, key, rank, run_at, seq) IN (
+    SELECT pair, head.key, rank, run_at, seq
+    FROM json_each(:seqs) CROSS JOIN lane_head AS head ON job = value
+    WHERE head_from IS NULL
+);
 
 -- name: watch
 INSERT OR IGNORE INTO watched SELECT value FROM json_each(:seqs);

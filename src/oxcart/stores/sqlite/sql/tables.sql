@@ -28,8 +28,8 @@ WHERE namespace = :namespace AND id = :worker
     AND NOT EXISTS (SELECT 1 FROM claim WHERE namespace = :namespace AND worker = :worker);
 
 -- name: unpark_all
-UPDATE head INDEXED BY head_in_order SET parked_until = NULL
-WHERE pair IN (SELECT id FROM pair WHERE namespace = :namespace) AND parked_until IS NOT NULL;
+UPDATE ready INDEXED BY heads SET head_from = 0
+WHERE pair IN (SELECT id FROM pair WHERE namespace = :namespace) AND head_from > 0;
 
 -- name: record_version
 SELECT coalesce(max(version), 0) FROM record WHERE namespace = :namespace AND key = :key;

@@ -6,17 +6,7 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    ENDED,
-    Change,
-    Count,
-    Edge,
-    JobFilter,
-    Mail,
-    Note,
-    Record,
-    State,
-)
+from oxcart.model import ENDED, Change, Count, Edge, JobFilter, Mail, Note, Record, State
 from oxcart.stores.contract import Conflict
 from oxcart.testing.contract.rig import (
     AWKWARD,

@@ -5,13 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    Claim,
-    Gate,
-    Mail,
-    Offer,
-    State,
-)
+from oxcart.model import Claim, Gate, Mail, Offer, State
 from oxcart.stores.contract import CLAIM_BYTES, REVISION
 from oxcart.testing.contract.rig import (
     AWKWARD,

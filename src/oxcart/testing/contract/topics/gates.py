@@ -5,24 +5,8 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    Count,
-    Gate,
-    JobRow,
-    Offer,
-    State,
-)
-from oxcart.testing.contract.rig import (
-    START,
-    Fixtures,
-    Rig,
-    ids,
-    job,
-    job_in,
-    jobs,
-    move,
-    want,
-)
+from oxcart.model import Count, Gate, JobRow, Offer, State
+from oxcart.testing.contract.rig import START, Fixtures, Rig, ids, job, job_in, jobs, move, want
 
 
 def keyed(*names: str, **fields: Any) -> list[JobRow]:
@@ -144,6 +128,12 @@ class Gates(Fixtures):
         )
         rig.put(*keyed("a1", "a2", "a3", "b1", "c1", "c2"))
         assert rig.claim(gate) == ["a1", "a2", *others]
+
+    def test_a_job_can_overtake_the_first_of_its_key(self, rig: Rig) -> None:
+        gate = Gate("g", tasks=("t",), keyed=True, concurrency=3)
+        rig.put(*keyed("a3", "b1"))
+        rig.put(*keyed("a2", priority=1), *keyed("a1", priority=2), *keyed("a4"))
+        assert rig.claim(gate) == ["a1", "a2", "a3", "b1"]
 
     def test_many_full_keys_do_not_hide_one_with_room(self, rig: Rig) -> None:
         gate = Gate("g", tasks=("t",), keyed=True, concurrency=1)

@@ -3,21 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    ENDED,
-    Edge,
-    State,
-)
-from oxcart.testing.contract.rig import (
-    AWKWARD,
-    START,
-    Fixtures,
-    Rig,
-    ids,
-    job,
-    job_in,
-    move,
-)
+from oxcart.model import ENDED, Edge, State
+from oxcart.testing.contract.rig import AWKWARD, START, Fixtures, Rig, ids, job, job_in, move
 
 
 class Graphs(Fixtures):

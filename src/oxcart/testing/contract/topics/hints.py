@@ -6,20 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from oxcart.model import (
-    Mail,
-    State,
-)
+from oxcart.model import Mail, State
 from oxcart.stores.contract import REVISION, Topic
-from oxcart.testing.contract.rig import (
-    NAMESPACE,
-    PATIENCE,
-    Fixtures,
-    Rig,
-    job,
-    job_in,
-    jobs,
-)
+from oxcart.testing.contract.rig import NAMESPACE, PATIENCE, Fixtures, Rig, job, job_in, jobs
 
 
 @contextmanager

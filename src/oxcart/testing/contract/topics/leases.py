@@ -3,23 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    Note,
-    State,
-    WorkerRow,
-)
+from oxcart.model import Note, State, WorkerRow
 from oxcart.stores.contract import Revoked
-from oxcart.testing.contract.rig import (
-    BINARY,
-    START,
-    Fixtures,
-    Rig,
-    ids,
-    job,
-    jobs,
-    move,
-    want,
-)
+from oxcart.testing.contract.rig import BINARY, START, Fixtures, Rig, ids, job, jobs, move, want
 
 
 class Leases(Fixtures):

@@ -6,24 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from oxcart.model import (
-    ENDED,
-    Gate,
-    JobFilter,
-    Move,
-    State,
-)
-from oxcart.testing.contract.rig import (
-    BINARY,
-    START,
-    Fixtures,
-    Rig,
-    as_given,
-    ids,
-    job,
-    move,
-    want,
-)
+from oxcart.model import ENDED, Gate, JobFilter, Move, State
+from oxcart.testing.contract.rig import BINARY, START, Fixtures, Rig, as_given, ids, job, move, want
 
 
 class Moves(Fixtures):

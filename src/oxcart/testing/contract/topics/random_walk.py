@@ -6,27 +6,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    ENDED,
-    Edge,
-    Gate,
-    JobFilter,
-    JobRow,
-    Move,
-    State,
-    Want,
-)
+from oxcart.model import ENDED, Edge, Gate, JobFilter, JobRow, Move, State, Want
 from oxcart.testing.contract.reference import Reference
-from oxcart.testing.contract.rig import (
-    START,
-    Fixtures,
-    Rig,
-    as_given,
-    ids,
-    job_in,
-    move,
-    want,
-)
+from oxcart.testing.contract.rig import START, Fixtures, Rig, as_given, ids, job_in, move, want
 
 # The clock moves in whole seconds, so no claim falls on the edge of a window.
 GATES = (

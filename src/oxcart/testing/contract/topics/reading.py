@@ -5,24 +5,8 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    ENDED,
-    Backlog,
-    Count,
-    JobFilter,
-    JobRow,
-    Mail,
-    State,
-)
-from oxcart.testing.contract.rig import (
-    START,
-    Fixtures,
-    Rig,
-    ids,
-    job,
-    job_in,
-    jobs,
-)
+from oxcart.model import ENDED, Backlog, Count, JobFilter, JobRow, Mail, State
+from oxcart.testing.contract.rig import START, Fixtures, Rig, ids, job, job_in, jobs
 
 
 def one_of_each_kind(rig: Rig) -> list[JobRow]:

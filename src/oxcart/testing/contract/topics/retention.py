@@ -2,13 +2,7 @@
 
 import pytest
 
-from oxcart.model import (
-    ENDED,
-    Edge,
-    JobFilter,
-    Note,
-    State,
-)
+from oxcart.model import ENDED, Edge, JobFilter, Note, State
 from oxcart.testing.contract.rig import (
     AWKWARD,
     START,

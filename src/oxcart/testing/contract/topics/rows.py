@@ -3,12 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    Count,
-    Gate,
-    JobFilter,
-    State,
-)
+from oxcart.model import Count, Gate, JobFilter, State
 from oxcart.stores.contract import PAUSES, Conflict
 from oxcart.testing.contract.rig import (
     AWKWARD,

@@ -11,16 +11,7 @@ from typing import TypeVar
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import (
-    Backlog,
-    Change,
-    Edge,
-    Gate,
-    JobFilter,
-    Mail,
-    Note,
-    State,
-)
+from oxcart.model import Backlog, Change, Edge, Gate, JobFilter, Mail, Note, State
 from oxcart.stores.contract import Conflict
 from oxcart.testing.contract.rig import (
     BINARY,
