@@ -1,4 +1,4 @@
-"""Turning what a script returns into the model's types. Its first lines say what that is."""
+"""Turning what a script returns into the model's types. Each script's head says what that is."""
 
 import struct
 from collections.abc import Iterator, Sequence

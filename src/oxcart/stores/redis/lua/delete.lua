@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- uses: deleting
--- Deletes the ended jobs among `ids` that are not needed, for as long as its `budget` lasts.
+-- Deletes the ended jobs among `ids` that are not needed, for as long as its budget lasts.
 -- Returns how many of the ids were dealt with, and how many jobs were deleted.
 
 local seqs, places = find_ids(request.ids)

@@ -83,9 +83,7 @@ local function first_heads(claim, queue)
     local expected = math.floor((claim.want.count - #claim.seqs) / #tasks) + 2
     local rest = open_stream('queued:' .. pair, '-', '+', expected)
     local entry = next_member(rest)
-    if entry then
-      push(heap, new_head(entry, pair, '', gates_over(queue, task, ''), rest, nil))
-    end
+    if entry then push(heap, new_head(entry, pair, '', gates_over(queue, task, ''), rest)) end
     if exists('keyed:' .. pair) then
       unpark(claim, pair)
       local keys = open_stream('fronts:' .. pair, '-', '+', math.min(expected, 16))
@@ -128,6 +126,7 @@ end
 local function begin_taking(claim, head)
   head.lane = head.pair .. '\t' .. head.key
   head.hold = make_hold(now(), request.worker, head.lane)
+  -- A key's first head is its front, so `remember_front` need not look that up.
   if head.key ~= '' then old_fronts[head.lane] = head.entry .. head.key end
   claim.heads[#claim.heads + 1] = head
 end

@@ -2,13 +2,13 @@
 -- New jobs come as `ids` and `lanes`, with their packed forms in ARGV from `first` on.
 -- `statuses` has an item for each one that is more than a plain queued job with no key.
 
-local function open_group(lane)
+local function start_lane(lane)
   local pair = string.sub(lane, 1, -2)
   return {pair = pair, cell = cell_for(QUEUED, pair), entries = batch('ZADD', 'queued:' .. pair),
     count = 0}
 end
 
-local function insert_special(id, lane, packed, seq, n, status)
+local function insert_with_status(id, lane, packed, seq, n, status)
   local queue, task, key = string.match(lane, '(.*)\t(.*)\t(.*)')
   store_job({seq = seq, n = n, queue = queue, task = task, key = key, packed = packed}, status)
   if status.watched then later('HSET', 'watched', seq, id) end
@@ -28,11 +28,11 @@ local function insert_jobs(new, taken, count)
       ids[named + 1] = id
       ids[named + 2], named = seq, named + 2
       if statuses[i] then
-        insert_special(id, lane, packed, seq, n, statuses[i])
+        insert_with_status(id, lane, packed, seq, n, statuses[i])
       else
         local group = groups[lane]
         if not group then
-          group = open_group(lane)
+          group = start_lane(lane)
           groups[lane] = group
         end
         local entries = group.entries
