@@ -37,7 +37,6 @@ def oxcart_app(partners, monkeypatch):
 def client(harness):
     from shop import db, web
 
-    harness.app.pause(webhook="accounting")  # A delivery would be a real request.
     with TestClient(web.api, headers={"X-Tenant": "acme"}) as client:
         yield client
     db.Base.metadata.drop_all(db.engine)

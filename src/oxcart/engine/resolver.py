@@ -100,12 +100,14 @@ def report_admitted(engine: Engine, rows: Sequence[JobRow]) -> None:
 def _look_at(engine: Engine, notices: list[Mail]) -> bool:
     """Says whether that made further notices."""
     store = engine.store
-    jobs = store.read(list({notice.job_id for notice in notices}), bare=True)
-    has_cascaded, after = _expire(engine, jobs), None
+    ids, has_cascaded, after = list({notice.job_id for notice in notices}), False, None
     while True:
-        edges = store.children(list(jobs), EDGE_PAGE, after, only_open=True) if jobs else []
+        edges = store.children(ids, EDGE_PAGE, after, only_open=True)
+        rows = store.read(list({*ids, *(edge.child for edge in edges)}), bare=True)
+        jobs = {id: rows[id] for id in ids if id in rows}
+        has_cascaded |= _expire(engine, jobs)
         change = Change()
-        ended, revived = _tell_children(engine, jobs, edges, change)
+        ended, revived = _tell_children(rows, edges, store.now(), change)
         keys = Keys(store, [*revived, *(j for j in jobs.values() if j.state in ENDED)], change)
         change.updates += [_with_its_key(row, keys, store.now()) for row in revived]
         change.mail += [Mail(row.id) for row in revived if row.watched]
@@ -137,15 +139,15 @@ def _expire(engine: Engine, jobs: dict[str, JobRow]) -> bool:
 
 
 def _tell_children(
-    engine: Engine, parents: dict[str, JobRow], edges: list[Edge], change: Change
+    rows: dict[str, JobRow], edges: list[Edge], now: float, change: Change
 ) -> tuple[list[JobRow], list[JobRow]]:
     """Returns the children that end, and those that come back to life and are not in `change`."""
-    rows = engine.store.read(list({edge.child for edge in edges}), bare=True) if edges else {}
-    children = {id: Child(row) for id, row in rows.items()}
+    edges = [edge for edge in edges if edge.child in rows and edge.parent in rows]
+    children = {id: Child(rows[id]) for id in dict.fromkeys(edge.child for edge in edges)}
     for edge in edges:
-        if edge.child in children and children[edge.child].hear(edge, parents[edge.parent].state):
+        if children[edge.child].hear(edge, rows[edge.parent].state):
             change.close_edges.append(edge)
-    now, ended, revived = engine.store.now(), [], []
+    ended, revived = [], []
     for id, child in children.items():
         before, after = rows[id], child.row(now)
         if before.state in ENDED and after.state not in ENDED:
