@@ -17,8 +17,8 @@ import pytest
 
 from oxcart.errors import StoreUnavailable
 from oxcart.model import Gate, State
-from oxcart.stores.postgres.link import Link
-from oxcart.testing.contract.rig import ids, job, jobs, move, want
+from oxcart.stores.postgres.connection import Connection
+from oxcart.testing.contract.rig import ids, job, job_in, jobs, move, want
 from tests.support import eventually
 from tests.support.postgres import PostgresServer, opened
 from tests.support.proxy import FaultProxy
@@ -148,7 +148,7 @@ def test_calls_have_a_deadline_when_traffic_is_swallowed(proxied_url, proxy):
         assert rig.store.unfinished(["a", "big"]) == {"a"}
 
 
-def test_a_listener_notices_a_link_that_has_gone_silent(postgres_url, proxied_url, proxy):
+def test_a_listener_notices_a_connection_that_has_gone_silent(postgres_url, proxied_url, proxy):
     url = f"{postgres_url}?timeout=2&listen_url={quote(proxied_url, safe='')}"
     with opened(url) as rig:
         woken = listening(rig)
@@ -212,17 +212,17 @@ def test_a_worker_that_stops_reading_does_not_keep_the_gates_locked(
     gate = Gate("g", queue="q", concurrency=501)
     # A Unix socket holds the least.
     url = f"{postgres_url}?host={postgres_server.folder}&timeout=60"
-    next_result, thaw = Link._next_result, threading.Event()
+    next_result, thaw = Connection._next_result, threading.Event()
 
-    def next_result_unless_frozen(link, deadline):
+    def next_result_unless_frozen(connection, deadline):
         if threading.current_thread() is not threading.main_thread():
             thaw.wait(60)
-        return next_result(link, deadline)
+        return next_result(connection, deadline)
 
     with opened(url) as rig, ThreadPoolExecutor() as threads:
         rig.put(*jobs("big", 500, **{bulk: b"1" * 2000}), job("a"), job("b"))
         rig.enlist("frozen")
-        monkeypatch.setattr(Link, "_next_result", next_result_unless_frozen)
+        monkeypatch.setattr(Connection, "_next_result", next_result_unless_frozen)
         stuck = threads.submit(rig.claim, gate, count=500, worker="frozen")
         try:
             eventually(lambda: rig.store.held("frozen"))
@@ -297,6 +297,20 @@ def test_a_merged_hint_is_sent_even_if_the_producer_exits_at_once(postgres_url):
         woken = listening(rig)
         subprocess.run([sys.executable, "-c", MERGED_PRODUCER, postgres_url], check=True)
         assert woken.wait(30)
+
+
+def test_a_store_hears_its_own_write_at_once_and_only_once(postgres_url):
+    with opened(postgres_url) as rig, opened(postgres_url) as peer:
+        wakes, ended = [], threading.Event()
+        rig.store.listen("ends", ended.set)
+        assert ended.wait(30)
+        listening(rig)
+        ended.clear()
+        rig.store.listen("jobs", lambda: wakes.append(threading.current_thread()))
+        rig.put(job("own"))
+        peer.put(job_in(State.FAILED, "later"))
+        assert ended.wait(30)
+        assert wakes == [threading.current_thread()]
 
 
 def test_a_database_restored_to_before_a_task_existed_takes_its_jobs(postgres_server, postgres_url):

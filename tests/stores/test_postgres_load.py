@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from oxcart.model import Change, Edge, Gate, JobFilter, Mail, Note, State
 from oxcart.stores.contract import Conflict
 from oxcart.stores.postgres import writes
+from oxcart.stores.postgres.connection import BEGIN, COMMIT, Connection, Statement
 from oxcart.stores.postgres.exchange import SIDE_BY_SIDE
-from oxcart.stores.postgres.link import BEGIN, COMMIT, Link, Statement
 from oxcart.testing.contract.reference import Reference
 from oxcart.testing.contract.rig import START, ids, job, job_in, jobs, move, want
 from tests.support import eventually
@@ -60,7 +60,7 @@ def test_claims_do_not_walk_over_rows_that_an_old_snapshot_pins(
 def test_the_cursor_goes_back_for_whatever_arrives_behind_it(postgres_url, old_snapshot, key):
     with opened(postgres_url) as rig, opened(postgres_url) as peer:
         rig.put(*jobs("a", 10, key=key))
-        late = Link(peer.store._address, time.monotonic() + 30)
+        late = Connection(peer.store._address, time.monotonic() + 30)
         insert = writes.insert_many("test", [job("late", key=key, run_at=START - 1)], 0, "")
         late.run([BEGIN, insert], time.monotonic() + 30)
         [handed_back] = peer.offer(count=1, worker="other").claims
@@ -199,7 +199,7 @@ def test_folding_the_tallies_keeps_the_counts(postgres_server, postgres_url):
             "UPDATE oxcart.tallies SET at = at - interval '1 h';"
             "UPDATE oxcart.format SET folded_at = '-infinity'"
         )
-        rig.store._session.fold_at = 0
+        rig.store._session._fold_at = 0
         rig.exchange()
         assert postgres_server.sql("SELECT count(*) FROM oxcart.tallies") == [(2,)]
         assert set(rig.store.counts()) == before

@@ -16,7 +16,7 @@ import sqlalchemy
 from oxcart.errors import ConfigurationError, StoreError, StoreUnavailable
 from oxcart.model import Change, Mail
 from oxcart.stores.postgres import PostgresStore, intake, schema
-from oxcart.stores.postgres.link import Statement
+from oxcart.stores.postgres.connection import Statement
 from oxcart.stores.urls import POSTGRES_SCHEMES, store_for
 from oxcart.testing.contract.rig import START, job
 from tests.support import free_port

@@ -181,8 +181,9 @@ def _last_words() -> str:
 
 
 def _stop_reporting() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(sys.stdin.fileno(), stream.fileno())  # Which is the null device.
+    with Path(os.devnull).open("wb") as null:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(null.fileno(), stream.fileno())
 
 
 def guard(install: Path) -> None:

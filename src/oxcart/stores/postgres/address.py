@@ -23,7 +23,7 @@ class Address:
     pool_size: int
     timeout: float
     parameters: dict[str, str] = field(repr=False)
-    listen_url: str | None = field(repr=False)
+    listen_address: "Address | None" = field(repr=False)
 
     @classmethod
     def parse(cls, url: str) -> "Address":
@@ -48,13 +48,11 @@ class Address:
                 **options,
                 "client_encoding": "UTF8",
             },
-            listen_url=own.get("listen_url"),
+            listen_address=cls.parse(own["listen_url"]) if own.get("listen_url") else None,
         )
 
     def for_listening(self) -> "Address":
-        if not self.listen_url:
-            return self
-        return replace(Address.parse(self.listen_url), timeout=self.timeout)
+        return replace(self.listen_address or self, timeout=self.timeout)
 
 
 def _parse_location(location: str) -> dict[str, str]:

@@ -16,22 +16,20 @@ import msgspec
 from oxcart.model import Claim, Exchanged, Gate, Move, Offer, State, Want
 from oxcart.stores.contract import CLAIM_BYTES, REVISION
 from oxcart.stores.postgres.arrays import bigints, blobs, floats, texts
-from oxcart.stores.postgres.link import call
-from oxcart.stores.postgres.names import number_for
+from oxcart.stores.postgres.connection import call, query
+from oxcart.stores.postgres.hashing import number_for
 from oxcart.stores.postgres.pool import Pool
 
 SIDE_BY_SIDE = 400
+"""With fewer jobs each way than this, a second connection costs more than it saves."""
 
 _seq = attrgetter("seq")
 _NO_GATES = (b"[]", texts([]), texts([]))
 
 
 class _Reply(NamedTuple):
-    """What the SQL function `exchange` returns. The fields from `ids` on are left out if large."""
+    """What the SQL function `exchange` says of claims. From `ids` on, it is left out if large."""
 
-    revision: int | None
-    due_at: float | None
-    mail_at: float | None
     cursor: str
     ends: list[int]
     mores: list[bool]
@@ -43,9 +41,9 @@ class _Reply(NamedTuple):
     is_gated: bool
     ids: list[str] | None
     pairs: list[int]
-    keys: list[str] | None
     args: list[bytes]
     options: list[bytes | None]
+    keys: list[str] | None
     ledgers: list[bytes | None] | None
 
 
@@ -61,13 +59,13 @@ class Exchanger:
 
     def exchange(
         self,
-        now: float | None,
-        hints: str,
         worker: str,
         sequence: int,
         moves: Sequence[Move],
         wants: Sequence[Want],
         gates: Sequence[Gate],
+        now: float | None,
+        hints: str,
     ) -> Exchanged:
         completions, others = _split(moves)
         trade = partial(self._trade, now, hints, worker, sequence, others, wants, gates)
@@ -75,10 +73,12 @@ class Exchanger:
         if frees_slots or min(len(completions), sum(want.count for want in wants)) < SIDE_BY_SIDE:
             self._gated.difference_update(frees_slots)
             return trade(completions)
-        with ThreadPoolExecutor(1, "oxcart-settle") as beside:
-            has_notices = beside.submit(self._complete, hints, worker, sequence, completions)
-            exchanged = trade([])
-        if has_notices.result():
+        # The claim takes longer, so it is sent first.
+        with ThreadPoolExecutor(1, "oxcart-claim") as beside:
+            claiming = beside.submit(trade, [])
+            has_notices = self._complete(hints, worker, sequence, completions)
+        exchanged = claiming.result()
+        if has_notices:
             exchanged.mail_at = 0.0
         return exchanged
 
@@ -99,16 +99,17 @@ class Exchanger:
         gates: Sequence[Gate],
         completions: Sequence[Move],
     ) -> Exchanged:
-        settling = (worker, sequence, *_completion_columns(completions))
-        claiming = (self._cursor, _jsonb(wants), *_gate_columns(gates)) if wants else [None] * 5
-        statements = [
-            call("exchange", self._ns, now, hints, *settling, *claiming, CLAIM_BYTES, REVISION)
-        ]
-        if others:
-            statements.insert(0, call("move_jobs", self._ns, worker, *_move_columns(others)))
-        reply = _Reply(*self._pool.run(statements)[-1][0])
-        offers = self._offers(reply) if wants else []
-        return Exchanged(offers, reply.revision or 0, reply.due_at, reply.mail_at)
+        statements = [call("move_jobs", self._ns, worker, *_move_columns(others))] if others else []
+        settling = (self._ns, hints, REVISION, worker, sequence, *_completion_columns(completions))
+        if wants:
+            claiming = (now, self._cursor, _jsonb(wants), CLAIM_BYTES, *_gate_columns(gates))
+            statements.append(query("exchange", *settling, *claiming))
+        else:
+            statements.append(query("settle", *settling))
+        [row] = self._pool.run(statements)[-1]
+        revision, due_at, mail_at, *claimed = row
+        offers = self._offers(_Reply(*claimed)) if wants else []
+        return Exchanged(offers, revision or 0, due_at, mail_at)
 
     def _offers(self, reply: _Reply) -> list[Offer]:
         self._cursor = reply.cursor
@@ -125,23 +126,28 @@ class Exchanger:
         return list(map(Offer, shares, reply.mores, reply.retry_ats))
 
     def _claims(self, reply: _Reply) -> list[Claim]:
-        names = self._names(reply)
-        queues, tasks = zip(*map(names.__getitem__, reply.pairs), strict=True)
+        queues, tasks = (map(names.__getitem__, reply.pairs) for names in self._names(reply))
         keys, ledgers = reply.keys or repeat(""), reply.ledgers or repeat(None)
         bodies = (reply.args, reply.options, ledgers, reply.run_ats)
         return list(map(Claim, reply.seqs, reply.ids or (), queues, tasks, keys, *bodies))
 
     def _fetch_claims(self, reply: _Reply) -> dict[int, Claim]:
-        names, run_ats = self._names(reply), dict(zip(reply.seqs, reply.run_ats, strict=True))
-        statement = call("bodies", bigints(reply.seqs), reply.has_history)
+        queues, tasks = self._names(reply)
+        run_ats = dict(zip(reply.seqs, reply.run_ats, strict=True))
+        statement = query("bodies", bigints(reply.seqs), reply.has_history)
         [rows] = self._pool.run([statement], repeatable=True)
         return {
-            seq: Claim(seq, job_id, *names[pair], key, args, options, ledger, run_ats[seq])
-            for seq, job_id, pair, key, args, options, ledger in rows
+            seq: Claim(seq, id, queues[pair], tasks[pair], key, args, options, ledger, run_ats[seq])
+            for seq, id, pair, key, args, options, ledger in rows
         }
 
-    def _names(self, reply: _Reply) -> dict[int, tuple[str, str]]:
-        return {number_for(self._namespace, *name): (name[0], name[1]) for name in reply.names}
+    def _names(self, reply: _Reply) -> tuple[dict[int, str], dict[int, str]]:
+        """The queue and the task of each pair's number."""
+        queues, tasks = {}, {}
+        for queue, task in reply.names:
+            pair = number_for(self._namespace, queue, task)
+            queues[pair], tasks[pair] = queue, task
+        return queues, tasks
 
 
 def _split(moves: Sequence[Move]) -> tuple[list[Move], list[Move]]:
@@ -153,7 +159,8 @@ def _split(moves: Sequence[Move]) -> tuple[list[Move], list[Move]]:
     for move in ordered:
         if (
             move.state is completed
-            and move.ledger is move.follow_ups is None
+            and move.ledger is None
+            and move.follow_ups is None
             and move.run_at is None
             and move.key is None
         ):

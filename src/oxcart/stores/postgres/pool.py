@@ -12,8 +12,8 @@ from weakref import WeakSet
 
 from oxcart.errors import StoreUnavailable, UsageError
 from oxcart.stores.postgres.address import Address
-from oxcart.stores.postgres.faults import Deadlock, LinkLost
-from oxcart.stores.postgres.link import BEGIN, COMMIT, Link, Rows, Statement
+from oxcart.stores.postgres.connection import BEGIN, COMMIT, Connection, Rows, Statement
+from oxcart.stores.postgres.errors import ConnectionLost, Deadlock
 
 T = TypeVar("T")
 
@@ -24,18 +24,18 @@ MAX_IDLE = 120.0
 class _Seat:
     """The right to one connection. If an interrupt loses a seat, collecting it frees its place."""
 
-    link: Link | None = None
+    connection: Connection | None = None
     used_at = 0.0
 
     def hang_up(self) -> None:
-        link, self.link = self.link, None
-        if link:
-            link.close()
+        connection, self.connection = self.connection, None
+        if connection:
+            connection.close()
 
 
 class Pool:
     def __init__(self, address: Address, size: int) -> None:
-        self.states_isolation = False
+        self.sets_isolation = False
         """Set where the server's default is not READ COMMITTED, on which the SQL relies."""
         self._address = address
         self._size = size
@@ -44,29 +44,34 @@ class Pool:
 
     def run(self, statements: Sequence[Statement], repeatable: bool = False) -> list[Rows]:
         """Run the statements as one transaction. `repeatable` ones do no harm if run twice."""
-        if self.states_isolation:
-            wrapped = [BEGIN, *statements, COMMIT]
-            return self.use(lambda link, deadline: link.run(wrapped, deadline), repeatable)[1:-1]
-        return self.use(lambda link, deadline: link.run(statements, deadline), repeatable)
+        sent = [BEGIN, *statements, COMMIT] if self.sets_isolation else statements
+        results = self.use(lambda connection, deadline: connection.run(sent, deadline), repeatable)
+        return results[1:-1] if self.sets_isolation else results
 
-    def use(self, work: Callable[[Link, float], T], repeatable: bool = False) -> T:
-        """Call `work` with a link and a deadline. It must end any transaction that it begins."""
+    def use(self, work: Callable[[Connection, float], T], repeatable: bool = False) -> T:
+        """Call `work` with a connection and a deadline. It must leave no transaction open."""
         deadline = time.monotonic() + self._address.timeout
         seat = self._take_seat(deadline)
         try:
             while True:
                 try:
-                    return work(self._link(seat, deadline), deadline)
+                    return work(self._connect(seat, deadline), deadline)
                 except Deadlock:
                     if time.monotonic() > deadline:
                         raise
-                except LinkLost:
+                except ConnectionLost:
                     if not repeatable:
                         raise
                     repeatable = False
                 seat.hang_up()
         finally:
             self._give_back(seat)
+
+    def is_served_by(self, backend: int) -> bool:
+        """Whether one of the connections is to this server process."""
+        with self._adding:
+            connections = [seat.connection for seat in self._seats]
+        return any(each and each.backend == backend for each in connections)
 
     def set_timeout(self, timeout: float) -> None:
         self._address = dataclasses.replace(self._address, timeout=timeout)
@@ -125,15 +130,17 @@ class Pool:
         finally:
             self._waiting.discard(threading.get_ident())
 
-    def _link(self, seat: _Seat, deadline: float) -> Link:
-        if seat.link and (seat.link.has_input() or time.monotonic() - seat.used_at > MAX_IDLE):
+    def _connect(self, seat: _Seat, deadline: float) -> Connection:
+        if seat.connection and (
+            seat.connection.has_input() or time.monotonic() - seat.used_at > MAX_IDLE
+        ):
             seat.hang_up()
-        if seat.link is None:
-            seat.link = Link(self._address, deadline)
-        return seat.link
+        if seat.connection is None:
+            seat.connection = Connection(self._address, deadline)
+        return seat.connection
 
     def _give_back(self, seat: _Seat) -> None:
-        if seat.link and not seat.link.is_clean():
+        if seat.connection and not seat.connection.is_clean():
             seat.hang_up()
         seat.used_at = time.monotonic()
         if self._waiting:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oxcart.errors import StoreError
-from oxcart.stores.postgres.link import BEGIN, COMMIT, Link, Statement
+from oxcart.stores.postgres.connection import BEGIN, COMMIT, Connection, Statement
 
 OLDEST_SERVER = 14
 MIGRATION_TIMEOUT = 600.0
@@ -37,27 +37,27 @@ class Database(NamedTuple):
     reads_committed: bool
 
 
-def prepare(link: Link, deadline: float) -> Database:
+def prepare(connection: Connection, deadline: float) -> Database:
     """Make the schema fit for use. One that is up to date is only read."""
-    [[(release, encoding, reads_committed)]] = link.run([_SERVER], deadline)
+    [[(release, encoding, reads_committed)]] = connection.run([_SERVER], deadline)
     if release < OLDEST_SERVER:
         raise StoreError(f"Oxcart needs PostgreSQL {OLDEST_SERVER} or later, not {release}")
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"Oxcart needs a database whose encoding is UTF8, not {encoding}")
-    if _version(link, deadline) != len(MIGRATIONS):
-        link.run([BEGIN, _LOCK], deadline)
-        version = _version(link, deadline)
+    if _version(connection, deadline) != len(MIGRATIONS):
+        connection.run([BEGIN, _LOCK], deadline)
+        version = _version(connection, deadline)
         if version != len(MIGRATIONS):
             deadline += MIGRATION_TIMEOUT if version else 0
-            link.run_script(_upgrade_from(version), deadline)
-        link.run([COMMIT], deadline)
-    [[(identity,)]] = link.run([_IDENTITY], deadline)
+            connection.run_script(_upgrade_from(version), deadline)
+        connection.run([COMMIT], deadline)
+    [[(identity,)]] = connection.run([_IDENTITY], deadline)
     return Database(identity, reads_committed)
 
 
-def _version(link: Link, deadline: float) -> int | None:
+def _version(connection: Connection, deadline: float) -> int | None:
     """The schema's format: `None` if there is no schema, and 0 if it is empty."""
-    [contents] = link.run([_CONTENTS], deadline)
+    [contents] = connection.run([_CONTENTS], deadline)
     if not contents:
         return None
     [(tables, is_ours)] = contents
@@ -68,7 +68,7 @@ def _version(link: Link, deadline: float) -> int | None:
             "The database has a schema named oxcart that Oxcart did not make. "
             "Rename that schema, or use another database"
         )
-    [[(version,)]] = link.run([_VERSION], deadline)
+    [[(version,)]] = connection.run([_VERSION], deadline)
     if version > len(MIGRATIONS):
         raise StoreError(
             f"The schema oxcart has format {version}, which is newer than the {len(MIGRATIONS)} "

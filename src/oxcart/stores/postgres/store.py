@@ -1,11 +1,8 @@
 """The store contract, as calls to the SQL functions in `functions/`."""
 
-import os
-import random
-import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import starmap
-from typing import Any, TypeVar
 
 from oxcart.errors import UsageError
 from oxcart.model import (
@@ -28,46 +25,13 @@ from oxcart.model import (
 from oxcart.stores.clock import Clock, TrackedClock
 from oxcart.stores.contract import Revoked, Store, Topic, beat_timeout
 from oxcart.stores.hints import topics_for
-from oxcart.stores.postgres import intake, schema, writes
+from oxcart.stores.postgres import intake, writes
 from oxcart.stores.postgres.address import Address
 from oxcart.stores.postgres.arrays import texts
-from oxcart.stores.postgres.exchange import Exchanger
-from oxcart.stores.postgres.hints import Announcer, Subscriber
-from oxcart.stores.postgres.link import Argument, Rows, call
-from oxcart.stores.postgres.names import number_for
-from oxcart.stores.postgres.pool import Pool
-
-T = TypeVar("T")
-
-FOLD_EVERY = 15.0
+from oxcart.stores.postgres.connection import Argument, Rows, call
+from oxcart.stores.postgres.session import Session
 
 _STATES = {state.value: state for state in State}
-
-
-class _Session:
-    """All that lasts from `open` to `close`."""
-
-    def __init__(self, address: Address, namespace: str) -> None:
-        self.pool = Pool(address, address.pool_size)
-        self.beat_pool = Pool(address, 1)
-        try:
-            self.identity, reads_committed = self.pool.use(schema.prepare, repeatable=True)
-        except BaseException:
-            self.pool.close()
-            raise
-        self.pool.states_isolation = self.beat_pool.states_isolation = not reads_committed
-        self.namespace = namespace
-        self.ns = number_for(namespace)
-        self.exchanger = Exchanger(self.pool, namespace)
-        self.announcer = Announcer(self.pool, self.ns)
-        self.subscriber = Subscriber(address.for_listening(), self.ns)
-        self.fold_at = time.monotonic() + random.uniform(0, FOLD_EVERY)
-
-    def close(self) -> None:
-        self.subscriber.close()
-        self.announcer.close()
-        self.pool.close()
-        self.beat_pool.close()
 
 
 class PostgresStore(Store):
@@ -79,23 +43,20 @@ class PostgresStore(Store):
 
     def __init__(self, url: str, clock: Clock | None = None) -> None:
         self._address = Address.parse(url)
-        self._listen_address = self._address.for_listening()
         self._clock = clock
-        self._now = clock or TrackedClock(lambda: float(self._ask("server_time")[0][0]))
-        self._opened: _Session | None = None
+        self._now = clock or TrackedClock(self._server_time)
+        self._opened: Session | None = None
 
     def describe(self) -> str:
         return self._address.description
 
     def open(self, namespace: str) -> None:
         if self._opened is None or self._opened.namespace != namespace:
-            self.close()
-            self._opened = _Session(self._address, namespace)
+            self._end_session()
+            self._opened = Session(self._server_address(), namespace)
 
     def close(self) -> None:
-        session, self._opened = self._opened, None
-        if session:
-            session.close()
+        self._end_session()
 
     def now(self) -> float:
         return self._now()
@@ -110,22 +71,24 @@ class PostgresStore(Store):
         session = self._session
         run, namespace = session.pool.run, session.namespace
         if len(rows) == 1 and writes.are_plain(rows):
-            [[(is_new,)]] = self._write(
+            [[(is_new,)]] = session.write(
                 {"jobs"}, lambda hints: run([writes.insert_one(namespace, rows[0], pauses, hints)])
             )
             return set() if is_new else {rows[0].id}
-        [[(taken,)]] = self._write(
+        [[(taken,)]] = session.write(
             topics_for({row.state for row in rows}),
             lambda hints: run([writes.insert_many(namespace, rows, pauses, hints)]),
         )
         return set(taken)
 
     def apply(self, change: Change) -> None:
-        session = self._session
-        self._write(
-            writes.topics_of(change),
-            lambda hints: session.pool.run(list(writes.change(session.namespace, change, hints))),
+        session, topics = self._session, writes.topics_of(change)
+        session.write(
+            topics,
+            lambda hints: session.pool.run([*writes.change(session.namespace, change, hints)]),
         )
+        if change.watch or "ends" in topics:
+            session.wake(["chores"])  # For any notices, which only the server knows of.
 
     # Working
 
@@ -137,35 +100,37 @@ class PostgresStore(Store):
         wants: Sequence[Want],
         gates: Sequence[Gate] = (),
     ) -> Exchanged:
-        topics = topics_for({move.state for move in moves})
+        session, topics = self._session, topics_for({move.state for move in moves})
         if [move for move in moves if move.follow_ups is not None]:
             topics.add("chores")
-        exchange = self._session.exchanger.exchange
-        return self._write(
-            topics,
-            lambda hints: exchange(self._set_time(), hints, worker, sequence, moves, wants, gates),
-        )
+        exchange = partial(session.exchanger.exchange, worker, sequence, moves, wants, gates)
+        exchanged = session.write(topics, partial(exchange, self._test_time()))
+        if "ends" in topics and exchanged.mail_at is not None and exchanged.mail_at <= 0:
+            session.wake(["chores"])  # For any notices.
+        return exchanged
 
     def promote(self, limit: int) -> int:
-        return int(self._do("promote", self._set_time(), limit))
+        if promoted := self._session.count("promote", self._test_time(), limit):
+            self._session.wake(["jobs"])
+        return promoted
 
     def note(self, worker: str, notes: Sequence[Note]) -> int:
         return int(self._rows("note", worker, *writes.note_columns(notes))[0][0])
 
     def purge(self, which: JobFilter, ended_before: float, limit: int) -> int:
-        return int(self._do("purge", *_filter(which), ended_before, limit))
+        return self._session.count("purge", *_filter(which), ended_before, limit)
 
     def delete(self, ids: Sequence[str]) -> int:
-        return int(self._do("delete_jobs", texts(ids)))
+        return self._session.count("delete_jobs", texts(ids))
 
     # Leases
 
     def enlist(self, worker: str, lease: float, info: bytes) -> None:
         self._session.beat_pool.set_timeout(beat_timeout(lease, self._address.timeout))
-        self._rows("enlist", self._set_time(), worker, lease, info)
+        self._rows("enlist", self._test_time(), worker, lease, info)
 
     def beat(self, worker: str, info: bytes) -> None:
-        beat = call("beat", self._session.ns, self._set_time(), worker, info)
+        beat = call("beat", self._session.ns, self._test_time(), worker, info)
         [[(renewed,)]] = self._session.beat_pool.run([beat], repeatable=True)
         if not renewed:
             raise Revoked(f"Worker {worker} has lost its lease")
@@ -208,7 +173,7 @@ class PostgresStore(Store):
 
     def backlog(self) -> Backlog:
         pairs: dict[str, set[tuple[str, str]]] = {"running": set(), "pending": set(), "mail": set()}
-        for kind, queue, task in self._rows("backlog", self._set_time()):
+        for kind, queue, task in self._rows("backlog", self._test_time()):
             pairs[kind].add((queue, task))
         return Backlog(pairs["running"], pairs["pending"], bool(pairs["mail"]))
 
@@ -231,7 +196,7 @@ class PostgresStore(Store):
         return list(starmap(Edge, rows))
 
     def inbox(self, limit: int) -> list[Mail]:
-        return list(starmap(Mail, self._rows("read_inbox", self._set_time(), limit)))
+        return list(starmap(Mail, self._rows("read_inbox", self._test_time(), limit)))
 
     def get(self, keys: Sequence[str]) -> dict[str, Record]:
         return {row[0]: Record(*row) for row in self._rows("get_records", texts(keys))}
@@ -240,47 +205,34 @@ class PostgresStore(Store):
         return list(starmap(Record, self._rows("list_records", prefix)))
 
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
-        session = self._session
-        if session.subscriber.pid != os.getpid():
-            session.subscriber = Subscriber(self._listen_address, session.ns)
-        return session.subscriber.add(topic, wake)
+        return self._session.listen(topic, wake)
 
     # Plumbing
 
     @property
-    def _session(self) -> _Session:
+    def _session(self) -> Session:
         if self._opened is None:
             raise UsageError("The store is not open; call open() first")
         return self._opened
 
-    def _set_time(self) -> float | None:
+    def _test_time(self) -> float | None:
         """The time that replaces the server's, if any does."""
         return self._clock() if self._clock else None
 
-    def _ask(self, function: str, *arguments: Argument) -> Rows:
-        return self._session.pool.run([call(function, *arguments)], repeatable=True)[0]
+    def _server_address(self) -> Address:
+        return self._address
+
+    def _end_session(self) -> None:
+        session, self._opened = self._opened, None
+        if session:
+            session.close()
+
+    def _server_time(self) -> float:
+        [[(now,)]] = self._session.pool.run([call("server_time")], repeatable=True)
+        return float(now)
 
     def _rows(self, function: str, *arguments: Argument) -> Rows:
-        """Call a function of this namespace that does no harm if it runs twice."""
-        return self._ask(function, self._session.ns, *arguments)
-
-    def _do(self, function: str, *arguments: Argument) -> Any:
-        """Call a function of this namespace at most once, and return its value."""
-        session = self._session
-        return session.pool.run([call(function, session.ns, *arguments)])[0][0][0]
-
-    def _write(self, topics: Collection[Topic], write: Callable[[str], T]) -> T:
-        """Call `write` with the hints that it should carry, and see to any that it should not."""
-        session = self._session
-        if time.monotonic() > session.fold_at:
-            session.fold_at = time.monotonic() + FOLD_EVERY
-            self._ask("fold")
-        hints = session.announcer.carried(topics)
-        try:
-            return write(hints)
-        finally:
-            if topics and not hints:
-                session.announcer.follow(topics)
+        return self._session.rows(function, *arguments)
 
 
 def _filter(which: JobFilter) -> tuple[bytes, str | None, str | None]:

@@ -6,15 +6,15 @@ from oxcart.model import Change, JobRow, Note, State
 from oxcart.stores.contract import PAUSES, REVISION, Topic
 from oxcart.stores.hints import topics_for
 from oxcart.stores.postgres.arrays import bigints, blobs, booleans, floats, texts
-from oxcart.stores.postgres.link import Statement, call
-from oxcart.stores.postgres.names import number_for
+from oxcart.stores.postgres.connection import Statement, call
+from oxcart.stores.postgres.hashing import number_for
 
 
 def insert_one(namespace: str, row: JobRow, pauses: int, hints: str) -> Statement:
     head = (number_for(namespace), namespace, hints, PAUSES, pauses)
     pair = (number_for(namespace, row.queue, row.task), row.queue, row.task)
     body = (row.id, row.args, row.options, row.priority, row.created_at, row.run_at)
-    return call("insert_one", *head, *pair, *body, scalar=True)
+    return call("insert_one", *head, *pair, *body)
 
 
 def insert_many(
@@ -124,8 +124,10 @@ def are_plain(rows: Sequence[JobRow]) -> bool:
     return all(
         row.state is queued
         and not (row.key or row.watched)
-        and row.ledger is row.result is None
+        and row.ledger is None
+        and row.result is None
         and row.worker is None
-        and row.started_at is row.ended_at is None
+        and row.started_at is None
+        and row.ended_at is None
         for row in rows
     )

@@ -1,6 +1,7 @@
 -- Taking jobs, and choosing those that no gate or key concerns. A claim is built up in a `claims`,
 -- and the limits in its `request` are on the totals there.
 
+-- Marks as running those of these rows that nobody else has locked.
 CREATE FUNCTION _take_ready(p_request request, p_addresses tid[], OUT o_taken taken)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -21,6 +22,7 @@ BEGIN
     INTO o_taken FROM gone;
 END $$;
 
+-- The same for `keyed`. An address means something only within one table.
 CREATE FUNCTION _take_keyed(p_request request, p_addresses tid[], OUT o_taken taken)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -52,8 +54,8 @@ BEGIN
         WHERE seq = ANY (p_taken.seqs);
     END IF;
     RETURN (p_claims.seqs || p_seqs, p_claims.run_ats || p_run_ats, p_claims.bytes + p_taken.bytes,
-            p_claims.has_history OR p_taken.has_history, p_claims.locks_gates, p_claims.keyless,
-            p_claims.more, p_claims.retry_at)::claims;
+            p_claims.has_history OR p_taken.has_history, p_claims.locks_gates, p_claims.names,
+            p_claims.keyless, p_claims.more, p_claims.retry_at)::claims;
 END $$;
 
 -- How many jobs to read from each of `p_lanes`, so that an even mix gives `p_jobs` in one go.
@@ -63,37 +65,40 @@ RETURNS integer LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- Up to `p_jobs` jobs, in the merged order of these pairs. A share is read from each of the first
--- `p_width`, and is good up to where any other job could come.
+-- `p_width`, and is good up to the bound: the first place where a job that was not read could be.
 CREATE FUNCTION _next_in_line(p_fronts front[], p_width integer, p_jobs integer)
 RETURNS lineup LANGUAGE plpgsql AS $$
 DECLARE
+    v_share integer;
+    v_bound record;
     v_line lineup;
 BEGIN
     IF cardinality(p_fronts) = 1 THEN
-        SELECT array_agg(address), array_agg(size), sum(size), array_agg(job.rank),
-               array_agg(job.run_at), array_agg(job.seq), 1, true
+        SELECT array_agg(address), array_agg(size), sum(size), array_agg(rank), array_agg(run_at),
+               array_agg(seq), 1, true
         INTO v_line
         FROM _ready_from(p_fronts[1].pair, p_fronts[1].rank, p_fronts[1].run_at, p_fronts[1].seq,
-                         p_jobs) job;
+                         p_jobs);
         RETURN v_line;
     END IF;
-    WITH shares AS (
-        SELECT job.* FROM unnest(p_fronts[:p_width]) f, LATERAL (
-            SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS place
-            FROM _ready_from(f.pair, f.rank, f.run_at, f.seq, _share(p_jobs, p_width))) job
-    ), bound AS (
-        SELECT rank, run_at, seq FROM shares WHERE place = _share(p_jobs, p_width)
-        UNION ALL
-        SELECT coalesce(f.rank, _last_rank()), f.run_at, f.seq
-        FROM unnest(ARRAY[p_fronts[p_width + 1]]) f
-        ORDER BY 1, 2, 3 LIMIT 1
-    )
+
+    v_share := _share(p_jobs, least(p_width, cardinality(p_fronts)));
+    SELECT job.rank, job.run_at, job.seq INTO v_bound
+    FROM unnest(p_fronts[:p_width]) f, LATERAL (
+        SELECT * FROM _ready_from(f.pair, f.rank, f.run_at, f.seq, v_share) OFFSET v_share - 1) job
+    UNION ALL
+    SELECT coalesce(p_fronts[p_width + 1].rank, _last_rank()), p_fronts[p_width + 1].run_at,
+           p_fronts[p_width + 1].seq
+    ORDER BY 1, 2, 3 LIMIT 1;
+
     SELECT array_agg(address), array_agg(size), sum(size), array_agg(rank), array_agg(run_at),
-           array_agg(seq), count(*) FILTER (WHERE place = 1),
-           (SELECT rank = _last_rank() FROM bound)
-    INTO v_line
-    FROM (SELECT * FROM shares WHERE (rank, run_at, seq) <= (SELECT * FROM bound)
-          ORDER BY rank, run_at, seq LIMIT p_jobs) AS merged;
+           array_agg(seq), coalesce(max(ordinality), 1), v_bound.rank = _last_rank()
+    INTO v_line FROM (
+        SELECT job.*, f.ordinality
+        FROM unnest(p_fronts[:p_width]) WITH ORDINALITY f,
+             _ready_from(f.pair, f.rank, f.run_at, f.seq, v_share) job
+        WHERE (job.rank, job.run_at, job.seq) <= (v_bound.rank, v_bound.run_at, v_bound.seq)
+        ORDER BY job.rank, job.run_at, job.seq LIMIT p_jobs) AS merged;
     RETURN v_line;
 END $$;
 
@@ -137,7 +142,7 @@ BEGIN
         p_fronts := _fronts_past(p_fronts,
             (NULL, false, v_line.ranks[v_fit], v_line.run_ats[v_fit], v_line.seqs[v_fit])::mark);
         EXIT WHEN p_fronts = '{}';
-        v_width := least(2 * v_line.pairs + 1, cardinality(p_fronts));
+        v_width := 2 * v_line.width;
     END LOOP;
     RETURN p_claims;
 END $$;

@@ -91,7 +91,7 @@ END $$;
 CREATE FUNCTION _survey(
     p_ns bigint, p_cursor claim_cursor, p_gated_queues text[], p_gated_tasks text[],
     OUT o_fronts front[], OUT o_parked_until float8, OUT o_cursor text
-) LANGUAGE plpgsql SET extra_float_digits = 1 AS $$
+) LANGUAGE plpgsql AS $$
 BEGIN
     IF _is_usable(p_cursor) IS NOT TRUE THEN
         p_cursor := _new_cursor(p_ns);

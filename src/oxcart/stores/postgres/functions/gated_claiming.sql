@@ -152,12 +152,26 @@ BEGIN
     RETURN v_set;
 END $$;
 
+-- Goes on with the plain jobs alone, once no other lane is open.
+CREATE FUNCTION _claim_ungated(
+    p_request request, p_fronts front[], p_claims claims, p_retry_at float8
+) RETURNS claims LANGUAGE plpgsql AS $$
+BEGIN
+    p_claims.retry_at := least(p_claims.retry_at, p_retry_at);
+    p_fronts := ARRAY(SELECT f FROM unnest(p_fronts) f WHERE is_plain);
+    IF p_fronts = '{}' THEN
+        RETURN p_claims;
+    END IF;
+    RETURN _claim_plain(p_request, p_fronts, p_claims);
+END $$;
+
 -- Claims from one queue, whose pairs begin at `p_fronts`.
 --
--- Claims through caps take turns, under one lock for the namespace that lasts until the commit. A
--- first look, of no width, spares that for a claim that finds all gates shut.
+-- Claims through caps take turns, under one lock for the namespace that lasts until the commit. If
+-- there are plain jobs too, a first look of no width keeps them from taking turns while all the
+-- gates are shut.
 CREATE FUNCTION _claim_gated(
-    p_request request, p_fronts front[], p_all_gates gate[], p_claims claims
+    p_request request, p_fronts front[], p_all_gates gate[], p_claims claims, p_looks_first boolean
 ) RETURNS claims LANGUAGE plpgsql AS $$
 DECLARE
     v_gates gate_set := _gates_at(p_fronts, p_all_gates);
@@ -172,24 +186,29 @@ BEGIN
     IF v_gates.caps_keys AND v_gates.keyed_pairs > 0 THEN
         p_claims.retry_at := least(p_claims.retry_at, _retry_at(p_request.now, NULL));
     END IF;
+    IF v_gates.has_caps AND NOT p_claims.locks_gates THEN
+        IF p_looks_first THEN
+            v_open := _open_lanes(p_request, p_fronts, v_gates, p_claims.keyless, 0);
+            IF v_open.o_all_plain THEN
+                RETURN _claim_ungated(p_request, p_fronts, p_claims, v_open.o_retry_at);
+            END IF;
+        END IF;
+        PERFORM pg_advisory_xact_lock(hashtextextended('gates', p_request.ns));
+        p_claims.locks_gates := true;
+    END IF;
     LOOP
         p_request.now := _clock(p_request.clock);
         v_wanted := 1 + CASE WHEN cardinality(p_claims.seqs) < p_request.free THEN p_request.free
                              ELSE p_request.count END - cardinality(p_claims.seqs);
-        v_width := CASE WHEN v_gates.has_caps AND NOT p_claims.locks_gates THEN 0
-                        ELSE coalesce(nullif(v_width, 0), v_wanted) END;
+        v_width := coalesce(v_width, v_wanted);
         v_open := _open_lanes(p_request, p_fronts, v_gates, p_claims.keyless, v_width);
-        p_claims.retry_at := least(p_claims.retry_at, v_open.o_retry_at);
-        EXIT WHEN v_open.o_all_plain;
-        IF v_width = 0 THEN
-            PERFORM pg_advisory_xact_lock(hashtextextended('gates', p_request.ns));
-            p_claims.locks_gates := true;
-            CONTINUE;
+        IF v_open.o_all_plain THEN
+            RETURN _claim_ungated(p_request, p_fronts, p_claims, v_open.o_retry_at);
         END IF;
 
         v_choice := _choose(p_request, p_claims, v_open.o_lanes, cardinality(v_gates.gates),
                             _share(v_wanted, cardinality(v_open.o_lanes)), v_skipped);
-        p_claims.retry_at := least(p_claims.retry_at, v_choice.o_retry_at);
+        p_claims.retry_at := least(p_claims.retry_at, v_open.o_retry_at, v_choice.o_retry_at);
         v_took := _take_chosen(p_request, v_choice.o_jobs, p_claims);
         p_claims := v_took.io_claims;
         IF v_gates.has_rates THEN
@@ -212,9 +231,4 @@ BEGIN
         p_fronts := _fronts_past(p_fronts, NULL)
             || ARRAY(SELECT f FROM unnest(p_fronts) f WHERE has_keys);
     END LOOP;
-
-    IF v_open.o_lanes IS NULL THEN
-        RETURN p_claims;
-    END IF;
-    RETURN _claim_plain(p_request, ARRAY(SELECT f FROM unnest(p_fronts) f WHERE is_plain), p_claims);
 END $$;

@@ -35,7 +35,7 @@ END $$;
 
 -- Up to `p_each` jobs from each pair and state. `turn` is seq times `p_sign`, which is -1 for
 -- newest first, and lies in (`p_past`, `p_until`].
-CREATE FUNCTION _scan_shelves(
+CREATE FUNCTION _scan_each(
     p_pairs bigint[], p_states text[], p_sign integer, p_past bigint, p_until bigint, p_each bigint
 ) RETURNS TABLE (pair bigint, turn bigint) LANGUAGE sql STABLE AS $$
     SELECT p.pair, found.seq * p_sign
@@ -63,11 +63,11 @@ DECLARE
     v_until bigint;
 BEGIN
     v_until := coalesce((
-        SELECT turn FROM _scan_shelves(v_pairs, p_states, v_sign, v_past, v_far, v_share)
+        SELECT turn FROM _scan_each(v_pairs, p_states, v_sign, v_past, v_far, v_share)
         ORDER BY turn OFFSET p_limit LIMIT 1), v_far);
     RETURN QUERY
     SELECT r.* FROM (
-        SELECT * FROM _scan_shelves(v_pairs, p_states, v_sign, v_past, v_until, p_limit)
+        SELECT * FROM _scan_each(v_pairs, p_states, v_sign, v_past, v_until, p_limit)
         UNION ALL
         SELECT pair, seq * v_sign FROM _running(p_ns)
         WHERE 'running' = ANY (p_states) AND pair = ANY (v_pairs) AND seq * v_sign > v_past

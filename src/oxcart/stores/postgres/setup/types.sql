@@ -21,17 +21,19 @@ CREATE TYPE request AS (
 -- Jobs that have just become running, in any order. A key or a ledger counts as history.
 CREATE TYPE taken AS (seqs bigint[], bytes bigint, has_history boolean);
 
--- The jobs that an exchange has claimed so far, in order. The last three fields are about its
--- latest want; `keyless` has the jobs that passed by every gate, to be given their keys.
+-- The jobs that an exchange has claimed so far, in order, and the (queue, task) of each pair that
+-- they may be of. The last three fields are about its latest want: `keyless` has the jobs that
+-- passed by every gate, to be given their keys.
 CREATE TYPE claims AS (
     seqs bigint[], run_ats float8[], bytes bigint, has_history boolean, locks_gates boolean,
-    keyless bigint[], more boolean, retry_at float8
+    names text[], keyless bigint[], more boolean, retry_at float8
 );
 
--- The next plain jobs in order, from so many `pairs`. It is whole if no other job could follow.
+-- The next plain jobs in order, which come from the first `width` fronts. It is whole if no job
+-- was left out but for lack of room.
 CREATE TYPE lineup AS (
     addresses tid[], sizes integer[], bytes bigint, ranks integer[], run_ats float8[],
-    seqs bigint[], pairs integer, is_whole boolean
+    seqs bigint[], width integer, is_whole boolean
 );
 
 CREATE TYPE gate AS (

@@ -109,20 +109,19 @@ def _ensure_guardian(folder: Path, install: Path) -> None:
         if not guardian.take_lock(lock, fcntl.LOCK_SH):
             return
         fcntl.flock(lock, fcntl.LOCK_UN)
-    with open(os.devnull, "r+b") as null:  # noqa: PTH123
-        try:
-            complaint = subprocess.run(
-                [sys.executable, "-I", "-S", guardian.__file__, install],
-                cwd=folder,
-                env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
-                stdin=null,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                timeout=START_TIMEOUT,
-            ).stdout
-        except subprocess.TimeoutExpired:
-            raise _too_slow(folder) from None
+    try:
+        complaint = subprocess.run(
+            [sys.executable, "-I", "-S", guardian.__file__, install],
+            cwd=folder,
+            env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            timeout=START_TIMEOUT,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        raise _too_slow(folder) from None
     if complaint:
         reason = " ".join(complaint.decode(errors="replace").split()).rstrip(".")
         raise StoreError(

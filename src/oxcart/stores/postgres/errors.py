@@ -11,7 +11,7 @@ from oxcart.stores.contract import Conflict, Revoked
 from oxcart.stores.postgres.address import Address
 
 
-class LinkLost(StoreUnavailable):
+class ConnectionLost(StoreUnavailable):
     """The connection broke. What was sent may or may not have been done."""
 
 
@@ -48,8 +48,8 @@ def cannot_connect(address: Address, failures: Sequence[str]) -> StoreError:
     )
 
 
-def lost(address: Address, reason: object) -> LinkLost:
-    return LinkLost(
+def lost(address: Address, reason: object) -> ConnectionLost:
+    return ConnectionLost(
         f"Lost the connection to PostgreSQL at {address.description}: "
         f"{_scrubbed(address, str(reason))}. Try again when it is back"
     )

@@ -15,7 +15,7 @@ from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_attempts, make_conninfo
 from psycopg.pq.abc import PGconn, PGresult
 
-from oxcart.stores.postgres import faults
+from oxcart.stores.postgres import errors
 from oxcart.stores.postgres.address import Address
 
 Rows = list[tuple[Any, ...]]
@@ -32,102 +32,109 @@ BEGIN = Statement(b"BEGIN ISOLATION LEVEL READ COMMITTED")
 COMMIT = Statement(b"COMMIT")
 
 
-def call(function: str, *arguments: Argument, scalar: bool = False) -> Statement:
-    """A call to a function in `functions/`. Numbers go as text, to suit a parameter of any size.
+def call(function: str, *arguments: Argument) -> Statement:
+    """A call to a function in `functions/` that returns one value, or none."""
+    return _statement(f"SELECT oxcart.{function}", arguments)
 
-    `scalar` picks a form that is quicker to plan, for a function that returns a single value.
-    """
+
+def query(function: str, *arguments: Argument) -> Statement:
+    """A call to a function that returns rows, or several values. It takes longer to plan."""
+    return _statement(f"SELECT * FROM oxcart.{function}", arguments)
+
+
+def _statement(head: str, arguments: Sequence[Argument]) -> Statement:
+    """Numbers go as text, to suit a parameter of any size."""
     values: list[bytes | None] = []
-    formats = []
+    formats: list[int] = []
     for argument in arguments:
         if argument is None or isinstance(argument, bytes):
             values.append(argument)
             formats.append(1)
-        elif isinstance(argument, str):
-            values.append(argument.encode())
-            formats.append(1)
         else:
             values.append(str(argument).encode())
-            formats.append(0)
-    return Statement(_call_sql(function, len(values), scalar), values, formats)
+            formats.append(isinstance(argument, str))
+    return Statement(_sql(head, len(values)), values, formats)
 
 
 @cache
-def _call_sql(function: str, arity: int, scalar: bool) -> bytes:
+def _sql(head: str, arity: int) -> bytes:
     places = ",".join(f"${place + 1}" for place in range(arity))
-    return f"SELECT {'' if scalar else '* FROM '}oxcart.{function}({places})".encode()
+    return f"{head}({places})".encode()
 
 
-class Link:
+class Connection:
     def __init__(self, address: Address, deadline: float) -> None:
         self._address = address
-        self._connection = _connect(address, deadline)
-        self._connection.nonblocking = 1
+        self._pg = _connect(address, deadline)
+        self._pg.nonblocking = 1
         self._loader = Transformer()
         self._poll = select.poll()
-        self._poll.register(self._connection.socket, select.POLLIN)
+        self._poll.register(self._pg.socket, select.POLLIN)
         self._in_step = True
+        self.backend = self._pg.backend_pid
+        """The server process at the other end. A pooler gives a random number."""
 
     def fileno(self) -> int:
-        return self._connection.socket
+        return self._pg.socket
 
     def close(self) -> None:
         self._in_step = False
-        self._connection.finish()
+        self._pg.finish()
 
     def is_clean(self) -> bool:
         """Whether every reply has been read, and no transaction is open."""
-        return self._in_step and self._connection.transaction_status == pq.TransactionStatus.IDLE
+        return self._in_step and self._pg.transaction_status == pq.TransactionStatus.IDLE
 
     def has_input(self) -> bool:
-        """An idle link that is not listening gets input only when the server hangs up."""
+        """An idle connection that is not listening gets input only when the server hangs up."""
         return bool(self._poll.poll(0))
 
     def run(self, statements: Sequence[Statement], deadline: float) -> list[Rows]:
         """The rows of each statement, from one round trip and by default one transaction."""
-        connection = self._connection
+        pg = self._pg
         self._in_step = False
         try:
-            connection.enter_pipeline_mode()
+            pg.enter_pipeline_mode()
             for sql, values, formats in statements:
-                connection.send_query_params(sql, values, None, formats, 1)
-            connection.pipeline_sync()
+                pg.send_query_params(sql, values, None, formats, 1)
+            pg.pipeline_sync()
             self._flush(deadline)
             results = []
             for _ in statements:
                 results += self._results(deadline)
             self._next_result(deadline)
-            connection.exit_pipeline_mode()
+            pg.exit_pipeline_mode()
         except psycopg.OperationalError as error:
-            raise faults.lost(self._address, error) from None
+            raise errors.lost(self._address, error) from None
         self._in_step = True
         return [self._rows(result) for result in results]
 
     def run_script(self, script: str, deadline: float) -> None:
         self._in_step = False
         try:
-            self._connection.send_query(script.encode())
+            self._pg.send_query(script.encode())
             self._flush(deadline)
             results = self._results(deadline)
         except psycopg.OperationalError as error:
-            raise faults.lost(self._address, error) from None
+            raise errors.lost(self._address, error) from None
         self._in_step = True
         for result in results:
             self._rows(result)
 
-    def notified(self) -> set[str]:
-        """The channels that have been notified since the last time of asking."""
+    def notified(self) -> set[tuple[str, int]]:
+        """The channels that have been notified since the last time of asking, and by whom."""
         try:
-            self._connection.consume_input()
+            self._pg.consume_input()
         except psycopg.OperationalError as error:
-            raise faults.lost(self._address, error) from None
-        return {notice.relname.decode() for notice in iter(self._connection.notifies, None)}
+            raise errors.lost(self._address, error) from None
+        notices = iter(self._pg.notifies, None)
+        return {(notice.relname.decode(), notice.be_pid) for notice in notices}
 
     def _flush(self, deadline: float) -> None:
-        while self._connection.flush():
+        while self._pg.flush():
             if not _wait(self.fileno(), select.POLLIN | select.POLLOUT, deadline):
-                raise faults.timed_out(self._address)
-            self._connection.consume_input()
+                raise errors.timed_out(self._address)
+            self._pg.consume_input()
 
     def _results(self, deadline: float) -> list[PGresult]:
         results = []
@@ -136,15 +143,15 @@ class Link:
         return results
 
     def _next_result(self, deadline: float) -> PGresult | None:
-        while self._connection.is_busy():
+        while self._pg.is_busy():
             if not self._poll.poll(_milliseconds_until(deadline)):
-                raise faults.timed_out(self._address)
-            self._connection.consume_input()
-        return self._connection.get_result()
+                raise errors.timed_out(self._address)
+            self._pg.consume_input()
+        return self._pg.get_result()
 
     def _rows(self, result: PGresult) -> Rows:
         if result.status == pq.ExecStatus.FATAL_ERROR:
-            raise faults.refused(self._address, result)
+            raise errors.refused(self._address, result)
         if not result.ntuples:
             return []
         self._loader.set_pgresult(result)
@@ -158,7 +165,7 @@ def _connect(address: Address, deadline: float) -> PGconn:
     try:
         attempts = conninfo_attempts(address.parameters)
     except psycopg.Error as error:
-        raise faults.cannot_connect(address, [str(error)]) from None
+        raise errors.cannot_connect(address, [str(error)]) from None
     failures = []
     for tried, attempt in enumerate(attempts):
         now = time.monotonic()
@@ -169,7 +176,7 @@ def _connect(address: Address, deadline: float) -> PGconn:
             return connection
         connection.finish()
         failures.append(failure)
-    raise faults.cannot_connect(address, failures)
+    raise errors.cannot_connect(address, failures)
 
 
 def _handshake(connection: PGconn, deadline: float) -> str | None:

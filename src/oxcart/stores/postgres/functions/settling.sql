@@ -1,0 +1,83 @@
+-- Recording where a worker's jobs go next.
+
+-- Completions arrive sorted by seq, and their seqs as runs, each of which takes one index scan.
+-- A run goes from a seq in `p_firsts` to one in `p_lasts`, and has that many moves before it.
+-- The fence is read with the same snapshot as the jobs, so a late call cannot touch a later claim
+-- even if it holds no lock. Says whether it added notices.
+CREATE FUNCTION _complete(
+    p_ns bigint, p_worker text, p_sequence bigint,
+    p_firsts bigint[], p_lasts bigint[], p_befores bigint[],
+    p_started_ats float8[], p_ended_ats float8[], p_results bytea[]
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    -- As a variable it is indexed. A subscript of the parameter would walk it from the start.
+    v_results bytea[] := p_results;
+    v_watched bigint[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM running
+        USING (SELECT unnest(p_firsts), unnest(p_lasts), unnest(p_befores))
+            AS run (first, last, before)
+        WHERE seq BETWEEN first AND last AND worker = p_worker AND ns = p_ns
+          AND p_sequence >= (SELECT sequence FROM fences WHERE ns = p_ns AND worker = p_worker
+                             ORDER BY sequence DESC LIMIT 1)
+        RETURNING seq, pair, version, run_at, rank, size, watched, key, ledger,
+                  (before + seq - first + 1)::integer AS i
+    ), placed AS (
+        INSERT INTO completed
+        SELECT seq, p_ns, pair, version + 1, run_at, p_started_ats[i], p_ended_ats[i], rank, size,
+               watched, 'completed', key, p_worker, ledger, v_results[i]
+        FROM gone
+    ), logged AS (
+        INSERT INTO endings
+        SELECT pair, min(p_ended_ats[i]), 'completed', array_agg(seq) FROM gone GROUP BY pair
+        RETURNING pair, cardinality(seqs) AS jobs
+    ), tallied AS (
+        INSERT INTO tallies (ns, pair, state, jobs)
+        SELECT p_ns, pair, 'completed', jobs FROM logged
+    )
+    SELECT array_agg(seq) INTO v_watched FROM gone WHERE watched;
+    IF v_watched IS NOT NULL THEN
+        PERFORM _add_notices(p_ns, v_watched);
+    END IF;
+    RETURN v_watched IS NOT NULL;
+END $$;
+
+-- The completions of a large exchange, sent beside it on another connection.
+CREATE FUNCTION complete(
+    p_ns bigint, p_topics text, p_worker text, p_sequence bigint,
+    p_firsts bigint[], p_lasts bigint[], p_befores bigint[],
+    p_started_ats float8[], p_ended_ats float8[], p_results bytea[]
+) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM _hint(p_ns, p_topics);
+    RETURN _complete(p_ns, p_worker, p_sequence, p_firsts, p_lasts, p_befores, p_started_ats,
+                     p_ended_ats, p_results);
+END $$;
+
+-- Any moves but plain completions. It is sent just before `settle` or `exchange`, in the same
+-- transaction. The moves are sorted by seq, so `width_bucket` finds a row's move.
+CREATE FUNCTION move_jobs(
+    p_ns bigint, p_worker text, p_seqs bigint[], p_started_ats float8[], p_ended_ats float8[],
+    p_results bytea[], p_states text[], p_ledgers bytea[], p_run_ats float8[], p_keys text[],
+    p_follow_ups bytea[]
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_gone status[];
+    v_placed status[];
+BEGIN
+    PERFORM _lock_worker(p_ns, p_worker);
+    WITH gone AS (
+        DELETE FROM running WHERE seq = ANY (p_seqs) AND worker = p_worker AND ns = p_ns
+        RETURNING *, ROW(running.*)::status AS was, width_bucket(seq, p_seqs) AS i
+    ), mailed AS (
+        INSERT INTO inbox (ns, body)
+        SELECT p_ns, p_follow_ups[i] FROM gone WHERE p_follow_ups[i] IS NOT NULL
+    )
+    SELECT array_agg(was), array_agg((
+        seq, ns, pair, version + 1, coalesce(p_run_ats[i], run_at), p_started_ats[i],
+        p_ended_ats[i], rank, size, watched, p_states[i], coalesce(p_keys[i], key), worker,
+        coalesce(p_ledgers[i], ledger), p_results[i])::status)
+    INTO v_gone, v_placed FROM gone;
+    PERFORM _shift(p_ns, v_gone, v_placed, true);
+END $$;

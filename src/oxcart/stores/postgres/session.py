@@ -1,0 +1,80 @@
+"""All that a store has from `open` to `close`, and the ways in which it calls the server."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from oxcart.stores.contract import Topic
+from oxcart.stores.postgres import schema
+from oxcart.stores.postgres.address import Address
+from oxcart.stores.postgres.connection import Argument, Rows, call, query
+from oxcart.stores.postgres.exchange import Exchanger
+from oxcart.stores.postgres.hashing import number_for
+from oxcart.stores.postgres.hints import Announcer, Subscriber
+from oxcart.stores.postgres.pool import Pool
+
+T = TypeVar("T")
+
+FOLD_EVERY = 15.0
+
+
+class Session:
+    def __init__(self, address: Address, namespace: str) -> None:
+        self.namespace = namespace
+        self.ns = number_for(namespace)
+        self.pool = Pool(address, address.pool_size)
+        self.beat_pool = Pool(address, 1)
+        try:
+            self.identity, reads_committed = self.pool.use(schema.prepare, repeatable=True)
+        except BaseException:
+            self.pool.close()
+            raise
+        self.pool.sets_isolation = self.beat_pool.sets_isolation = not reads_committed
+        self.exchanger = Exchanger(self.pool, namespace)
+        self._listen_address = address.for_listening()
+        self._announcer = Announcer(self.pool, self.ns)
+        self._subscriber = Subscriber(self._listen_address, self.ns, self.pool)
+        self._fold_at = time.monotonic() + random.uniform(0, FOLD_EVERY)
+
+    def close(self) -> None:
+        self._subscriber.close()
+        self._announcer.close()
+        self.pool.close()
+        self.beat_pool.close()
+
+    def rows(self, function: str, *arguments: Argument) -> Rows:
+        """Call a function of this namespace that does no harm if it runs twice."""
+        return self.pool.run([query(function, self.ns, *arguments)], repeatable=True)[0]
+
+    def count(self, function: str, *arguments: Argument) -> int:
+        """Call a function of this namespace at most once, and return how much it did."""
+        [[(done,)]] = self.pool.run([call(function, self.ns, *arguments)])
+        return int(done)
+
+    def write(self, topics: Collection[Topic], write: Callable[[str], T]) -> T:
+        """Call `write` with the hints that it should carry, and see to any that it should not."""
+        if time.monotonic() > self._fold_at:
+            self._fold_at = time.monotonic() + FOLD_EVERY
+            self.pool.run([call("fold")], repeatable=True)
+        hints = self._announcer.to_carry(topics)
+        try:
+            result = write(hints)
+        finally:
+            # Even after an error, since a write whose reply was lost may have been made.
+            if not hints:
+                self._announcer.owe(topics)
+            self.wake(topics)
+        if hints:
+            self._announcer.delivered()
+        return result
+
+    def listen(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
+        if self._subscriber.pid != os.getpid():
+            self._subscriber = Subscriber(self._listen_address, self.ns, self.pool)
+        return self._subscriber.add(topic, wake)
+
+    def wake(self, topics: Collection[Topic]) -> None:
+        """Wake this process's listeners, who do not hear the hints of its own writes."""
+        self._subscriber.wake(topics)
