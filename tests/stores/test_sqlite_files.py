@@ -14,7 +14,7 @@ import pytest
 from oxcart.errors import ConfigurationError, StoreError
 from oxcart.model import Edge, JobFilter, State
 from oxcart.stores.sqlite import SQLiteStore, from_url, schema
-from oxcart.testing.contract.rig import START, Rig, SetClock, ids, job, job_in, jobs
+from oxcart.testing.contract.rig import START, Rig, SetClock, job, jobs
 
 
 @pytest.fixture
@@ -175,21 +175,6 @@ def test_purging_leaves_no_rows_behind(path):
         assert store.purge(JobFilter(), START + 1, 10) == 1
     for table in ("job", "pair", "ready", "claim", "outcome", "watched"):
         assert run_sql(path, f"SELECT * FROM {table}") == []
-
-
-def test_jobs_are_claimed_by_id_only_if_they_are_plain_and_queued(path):
-    with opened(path) as store:
-        rig = Rig(store, SetClock())
-        rig.start(job("running"))
-        rig.put(job("a", ledger=b"l"), job("b", priority=1), job("later"), job("keyed", key="k"))
-        rig.put(job("other", task="u"), job_in(State.SCHEDULED, "scheduled"))
-        asked = ["running", "keyed", "other", "scheduled", "unknown", "b", "a"]
-        claims = store.claim_by_id("w", "t", asked)
-        assert [(c.id, c.args, c.ledger) for c in claims] == [("b", b"", None), ("a", b"", b"l")]
-        assert sorted(ids(store.held("w"))) == ["a", "b", "running"]
-        rig.revoke()
-        assert store.claim_by_id("w", "t", ["later"]) == []
-        assert rig.claim(worker="other") == ["later", "keyed", "other"]
 
 
 def test_a_purge_sets_needed_parents_aside(path):

@@ -26,29 +26,15 @@ def claim(db: Transaction, worker: str, want: Want, gates: Sequence[Gate], now: 
     return Offer(_claims(db, entries, view.pairs), more, retry_at)
 
 
-def claim_by_id(
-    db: Transaction, worker: str, task: str, ids: Sequence[str], now: float
-) -> list[Claim]:
-    found = db.rows("queued_by_id", worker=worker, task=task, ids=array(ids))
-    claims = [Claim(*row) for row in found]
-    _move_each(db, worker, [(claimed.seq, "") for claimed in claims], now)
-    return claims
-
-
 def _mark_running(db: Transaction, worker: str, entries: Sequence[Row], now: float) -> None:
     # What is taken from a lane is always its front. Lanes with no key are few and long, so each
     # is moved as a range; keyed ones are many and short, so their jobs are moved together.
     for pair, (rank, run_at, seq, *_) in {e[5]: e for e in entries if not e[4]}.items():
         db.run("claim_front", pair=pair, rank=rank, run_at=run_at, seq=seq, worker=worker, now=now)
-    _move_each(db, worker, [(entry[2], entry[4]) for entry in entries if entry[4]], now)
-
-
-def _move_each(db: Transaction, worker: str, taken: Sequence[tuple[int, str]], now: float) -> None:
-    """`taken` has the `seq` and key of each job."""
-    if taken:
-        db.run("claim_each", seqs=array([seq for seq, _ in taken]), worker=worker, now=now)
-        queued = State.QUEUED
-        jobs.unplace(db, [(seq, queued, key) for seq, key in taken])
+    queued = State.QUEUED
+    if keyed := [(entry[2], queued, entry[4]) for entry in entries if entry[4]]:
+        db.run("claim_each", seqs=array([seq for seq, _, _ in keyed]), worker=worker, now=now)
+        jobs.unplace(db, keyed)
 
 
 def _claims(

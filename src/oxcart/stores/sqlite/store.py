@@ -10,7 +10,6 @@ from oxcart.errors import StoreError
 from oxcart.model import (
     Backlog,
     Change,
-    Claim,
     Count,
     Edge,
     Exchanged,
@@ -26,7 +25,7 @@ from oxcart.model import (
 )
 from oxcart.stores.clock import Clock
 from oxcart.stores.contract import Revoked, Store, Topic
-from oxcart.stores.sqlite import changes, claims, jobs, reading, retention, scanning
+from oxcart.stores.sqlite import changes, jobs, reading, retention, scanning
 from oxcart.stores.sqlite.connections import Connection, create
 from oxcart.stores.sqlite.doorbell import Doorbell
 from oxcart.stores.sqlite.exchange import exchange
@@ -100,9 +99,6 @@ class SQLiteStore(Store):
         return self._write(
             lambda db: exchange(db, worker, sequence, moves, wants, gates, self._clock())
         )
-
-    def claim_by_id(self, worker: str, task: str, ids: Sequence[str]) -> list[Claim]:
-        return self._write(lambda db: claims.claim_by_id(db, worker, task, ids, self._clock()))
 
     def promote(self, limit: int) -> int:
         return self._write(lambda db: jobs.promote(db, self._clock(), limit))

@@ -58,17 +58,6 @@ INSERT OR FAIL INTO claim
 SELECT seq, namespace, pair, job.key, :worker, :now
 FROM json_each(:seqs) CROSS JOIN job ON seq = value;
 
--- name: queued_by_id
--- The columns of a Claim. Nothing is found for a worker that has lost its lease.
-SELECT job.seq, job.id, queue, task, job.key, x'', options, ledger, job.run_at
-FROM worker
-CROSS JOIN json_each(:ids) AS wanted
-CROSS JOIN job ON job.namespace = :namespace AND job.id = wanted.value
-CROSS JOIN pair ON pair.id = job.pair AND pair.task = :task
-CROSS JOIN ready ON (ready.pair, ready.key, rank, ready.run_at, ready.seq)
-    = (job.pair, '', -priority, job.run_at, job.seq)
-WHERE worker.namespace = :namespace AND worker.id = :worker AND NOT revoked;
-
 -- name: running
 SELECT queue, task, key, count(*) FROM claim CROSS JOIN pair ON pair.id = claim.pair
 WHERE claim.pair IN (
