@@ -12,9 +12,11 @@ import asyncpg
 import psycopg
 import pytest
 import sqlalchemy
+from msgspec.structs import replace
 
 from oxcart.errors import ConfigurationError, StoreError, StoreUnavailable
 from oxcart.model import Change, Mail
+from oxcart.stores.contract import Conflict
 from oxcart.stores.postgres import PostgresStore, intake, schema
 from oxcart.stores.postgres.connection import Statement
 from oxcart.stores.urls import POSTGRES_SCHEMES, store_for
@@ -104,6 +106,7 @@ def test_an_unreachable_server_is_a_passing_error():
 STARTER = """
 import sys
 from oxcart.model import JobRow
+from oxcart.stores.contract import Conflict
 from oxcart.stores.postgres import from_url
 store = from_url(sys.argv[1] + "?timeout=60")
 print(flush=True)
@@ -177,6 +180,21 @@ def test_a_stricter_default_isolation_changes_nothing(postgres_url):
         [[(level,)]] = rig.store._session.pool.run([Statement(b"SHOW transaction_isolation")])
         assert level == "read committed"
         assert len(rig.start(job("a"), job("b", key="k"))) == 2
+
+
+def test_a_statement_that_could_not_be_prepared_is_prepared_later(postgres_server, database):
+    with opened(f"{postgres_server.url_for(database)}?pool_size=1") as rig:
+        change = Change(records={"r": b""}, mail=[Mail(body=b"m")])
+        with pytest.raises(Conflict):
+            rig.store.apply(replace(change, expect={"r": 7}))
+        postgres_server.sql("ALTER FUNCTION oxcart.add_mail RENAME TO away", database=database)
+        with pytest.raises(StoreError, match="dropped or changed"):
+            rig.store.apply(change)
+        postgres_server.sql("ALTER FUNCTION oxcart.away RENAME TO add_mail", database=database)
+        rig.store.apply(change)
+        assert bodies(rig) == [b"m"]
+        [names] = rig.store._session.pool.run([Statement(b"TABLE pg_prepared_statements")])
+        assert any("add_mail" in name for name, *_ in names)
 
 
 def test_the_jobs_view_shows_jobs_and_takes_no_writes(postgres_server, postgres_url):

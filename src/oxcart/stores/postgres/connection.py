@@ -1,6 +1,7 @@
 """One connection, driven through libpq so that every wait has a deadline.
 
-Statements are unnamed and nothing is set on the session, so a pooler may sit in between.
+A pooler may sit in between. So nothing is set on the session, and statements are prepared only if
+the server process is the one that was named at login, which a pooler cannot know.
 """
 
 import select
@@ -26,23 +27,26 @@ class Statement(NamedTuple):
     sql: bytes
     values: Sequence[bytes | None] = ()
     formats: Sequence[int] = ()
+    name: bytes = b""
+    """What to prepare it as, if that is worth it."""
 
 
 BEGIN = Statement(b"BEGIN ISOLATION LEVEL READ COMMITTED")
 COMMIT = Statement(b"COMMIT")
+_BACKEND = Statement(b"SELECT pg_backend_pid()")
 
 
 def call(function: str, *arguments: Argument) -> Statement:
-    """A call to a function in `functions/` that returns one value, or none."""
-    return _statement(f"SELECT oxcart.{function}", arguments)
+    """A call to a function in `functions/` that returns a single value or nothing."""
+    return _statement("SELECT", function, arguments)
 
 
 def query(function: str, *arguments: Argument) -> Statement:
-    """A call to a function that returns rows, or several values. It takes longer to plan."""
-    return _statement(f"SELECT * FROM oxcart.{function}", arguments)
+    """A call to a function that returns rows, or several values."""
+    return _statement("SELECT * FROM", function, arguments)
 
 
-def _statement(head: str, arguments: Sequence[Argument]) -> Statement:
+def _statement(verb: str, function: str, arguments: Sequence[Argument]) -> Statement:
     """Numbers go as text, to suit a parameter of any size."""
     values: list[bytes | None] = []
     formats: list[int] = []
@@ -53,13 +57,15 @@ def _statement(head: str, arguments: Sequence[Argument]) -> Statement:
         else:
             values.append(str(argument).encode())
             formats.append(isinstance(argument, str))
-    return Statement(_sql(head, len(values)), values, formats)
+    sql, name = _sql_and_name(verb, function, len(values))
+    return Statement(sql, values, formats, name)
 
 
 @cache
-def _sql(head: str, arity: int) -> bytes:
+def _sql_and_name(verb: str, function: str, arity: int) -> tuple[bytes, bytes]:
     places = ",".join(f"${place + 1}" for place in range(arity))
-    return f"{head}({places})".encode()
+    head = f"{verb} oxcart.{function}"
+    return f"{head}({places})".encode(), f"{head}/{arity}".encode()
 
 
 class Connection:
@@ -73,6 +79,13 @@ class Connection:
         self._in_step = True
         self.backend = self._pg.backend_pid
         """The server process at the other end. A pooler gives a random number."""
+        self._prepared: set[bytes] = set()
+        self._has_own_session = False
+        try:
+            self._has_own_session = self.run([_BACKEND], deadline) == [[(self.backend,)]]
+        except BaseException:
+            self.close()
+            raise
 
     def fileno(self) -> int:
         return self._pg.socket
@@ -95,12 +108,13 @@ class Connection:
         self._in_step = False
         try:
             pg.enter_pipeline_mode()
-            for sql, values, formats in statements:
-                pg.send_query_params(sql, values, None, formats, 1)
+            preparing = [self._send(statement) for statement in statements]
             pg.pipeline_sync()
             self._flush(deadline)
             results = []
-            for _ in statements:
+            for name in preparing:
+                if name:
+                    results += self._await_prepared(name, deadline)
                 results += self._results(deadline)
             self._next_result(deadline)
             pg.exit_pipeline_mode()
@@ -129,6 +143,26 @@ class Connection:
             raise errors.lost(self._address, error) from None
         notices = iter(self._pg.notifies, None)
         return {(notice.relname.decode(), notice.be_pid) for notice in notices}
+
+    def _send(self, statement: Statement) -> bytes | None:
+        """Returns the statement's name if it is first being prepared."""
+        sql, values, formats, name = statement
+        if not (name and self._has_own_session):
+            self._pg.send_query_params(sql, values, None, formats, 1)
+            return None
+        if is_new := name not in self._prepared:
+            self._prepared.add(name)
+            self._pg.send_prepare(name, sql)
+        self._pg.send_query_prepared(name, values, formats, 1)
+        return name if is_new else None
+
+    def _await_prepared(self, name: bytes, deadline: float) -> list[PGresult]:
+        """Nothing, or the reason why the statement could not be prepared."""
+        results = self._results(deadline)
+        if results[0].status == pq.ExecStatus.COMMAND_OK:
+            return []
+        self._prepared.remove(name)
+        return results
 
     def _flush(self, deadline: float) -> None:
         while self._pg.flush():
