@@ -7,11 +7,12 @@ from hashlib import sha1
 import pytest
 from msgspec.structs import replace
 
-from oxcart.model import Change, Edge, Gate, JobFilter, JobRow, Move, Note, State, Want
+from oxcart.model import ENDED, Change, Edge, Gate, JobFilter, JobRow, Move, Note, State, Want
 from oxcart.stores.redis import RedisStore, replies
 from oxcart.stores.redis.scripts import STEP
 
 NOW = 1_000_000.0
+DONE = JobFilter((State.COMPLETED, State.CANCELLED))
 
 
 @pytest.fixture
@@ -39,6 +40,29 @@ def want(count):
     return [Want(frozenset({"task"}), count, count)]
 
 
+def fan_in(store, parents, state=State.WAITING):
+    rows = [ended(f"p{n}", 1) for n in range(parents)]
+    edges = [Edge(row.id, "child", n) for n, row in enumerate(rows)]
+    child = job("child", state=state, ended_at=2 if state in ENDED else None)
+    store.apply(Change(inserts=[*rows, child], edges=edges))
+
+
+def update(store, id, state):
+    row = replace(store.read([id])[id], state=state, ended_at=2 if state in ENDED else None)
+    store.apply(Change(updates=[row]))
+
+
+def commands(server, call):
+    """How many commands the server runs for the call, with those inside scripts."""
+    before = server.client.info("stats")["total_commands_processed"]
+    call()
+    return server.client.info("stats")["total_commands_processed"] - before
+
+
+def keys_of(server):
+    return {key.decode().removeprefix("oxcart:{shop}:") for key in server.client.keys("*")}
+
+
 def test_trim_keeps_the_newest_and_every_failed_job(store):
     rows = [ended("failed", 0, State.FAILED), ended("cancelled", 2.5, State.CANCELLED)]
     store.insert(rows + [ended(at, at) for at in (5, 1, 4, 2, 3)], 0)
@@ -49,12 +73,70 @@ def test_trim_keeps_the_newest_and_every_failed_job(store):
 
 
 def test_jobs_that_are_needed_hold_up_no_purge_and_cost_no_newer_job_its_place(store):
-    needed = [ended(f"p{n}", 1) for n in range(STEP + 500)]
-    edges = [Edge(row.id, "child", n) for n, row in enumerate(needed)]
-    rows = [*needed, job("child", state=State.WAITING), *(ended(at, at) for at in range(2, 7))]
-    store.apply(Change(inserts=rows, edges=edges))
+    fan_in(store, STEP + 500)
+    store.insert([ended(at, at) for at in range(2, 7)], 0)
     assert store.trim(NOW, 100) == 2
     assert store.purge(JobFilter(), NOW, 100) == 3
+
+
+@pytest.mark.parametrize("state", [State.WAITING, State.FAILED])
+def test_jobs_that_are_needed_cost_later_passes_nothing(store, redis_server, state):
+    fan_in(store, STEP + 500, state)
+    assert store.purge(DONE, NOW, 100) == 0
+    assert commands(redis_server, lambda: store.purge(DONE, NOW, 100)) < 20
+    assert commands(redis_server, lambda: store.trim(NOW, 100)) < 20
+    assert sum(count.jobs for count in store.counts()) == STEP + 501
+
+
+def test_a_parent_is_not_looked_at_again_as_each_of_its_children_ends(store, redis_server):
+    children = [job(f"c{n:03}") for n in range(500)]
+    edges = [Edge("p", row.id) for row in children]
+    store.apply(Change(inserts=[replace(ended("p", 1), task="parent"), *children], edges=edges))
+    claims = store.exchange("w", 1, [], want(499)).offers[0].claims
+    assert store.purge(DONE, 2, 100) == 0
+    store.exchange("w", 2, [Move(c.seq, c.id, State.COMPLETED, 2, 3) for c in claims], [])
+    assert commands(redis_server, lambda: store.purge(DONE, 2, 100)) < 20
+
+
+def test_parents_are_put_back_in_steps_and_leave_no_keys(store, redis_server):
+    fan_in(store, 3 * STEP)
+    assert store.purge(DONE, NOW, 100) == 0
+    assert commands(redis_server, lambda: update(store, "child", State.CANCELLED)) < 50
+    assert store.purge(DONE, NOW, 1) == 1
+    assert redis_server.client.zcard("oxcart:{shop}:aside") >= 2 * STEP
+    assert store.purge(DONE, NOW, 10**6) == 3 * STEP
+    assert keys_of(redis_server) == {"meta", "pages", "catalog:5", "leases", "sequences"}
+
+
+def test_a_child_that_is_replayed_keeps_the_parents_that_are_left(store):
+    fan_in(store, 2 * STEP)
+    assert store.purge(DONE, NOW, 100) == 0
+    update(store, "child", State.CANCELLED)
+    assert store.purge(DONE, NOW, 1) == 1
+    update(store, "child", State.WAITING)
+    assert store.purge(DONE, NOW, 10**6) == 0
+    update(store, "child", State.COMPLETED)
+    assert store.purge(DONE, NOW, 10**6) == 2 * STEP
+
+
+@pytest.mark.parametrize("child_ended_at", [0.5, 2])
+def test_a_parent_goes_after_a_child_that_the_same_script_deleted(store, child_ended_at):
+    rows = [ended("p", 1), ended("child", child_ended_at, State.FAILED)]
+    store.apply(Change(inserts=rows, edges=[Edge("p", "child")]))
+    assert store.purge(JobFilter(), NOW, 10) + store.purge(JobFilter(), NOW, 10) == 2
+
+
+def test_a_parent_that_changed_while_set_aside_is_put_back_as_it_now_is(store, redis_server):
+    fan_in(store, 3)
+    assert store.purge(DONE, NOW, 10) == 0
+    update(store, "p0", State.QUEUED)
+    update(store, "p1", State.FAILED)
+    update(store, "child", State.CANCELLED)
+    assert store.delete(["p2", "child"]) == 2
+    assert store.purge(DONE, NOW, 10) == 0
+    assert store.purge(JobFilter(), NOW, 10) == 1
+    assert [(count.state, count.jobs) for count in store.counts()] == [(State.QUEUED, 1)]
+    assert not keys_of(redis_server) & {"aside", "needing", "released"}
 
 
 def test_deleting_by_id_goes_on_past_what_one_script_looks_at(store):
@@ -85,8 +167,7 @@ def test_purging_every_job_leaves_no_keys_of_theirs(store, redis_server):
     assert store.purge(JobFilter(), NOW, 10**6) == len(rows)
     store.apply(Change(delete_mail=[mail.seq for mail in store.inbox(10)]))
     store.forget("w")
-    keys = {key.decode().removeprefix("oxcart:{shop}:") for key in redis_server.client.keys("*")}
-    assert keys == {"meta", "pages", "catalog:4"}
+    assert keys_of(redis_server) == {"meta", "pages", "catalog:4"}
     store.insert([job("next")], 0)
     assert ids(store.scan(JobFilter(), 10)) == ["next"]
 

@@ -309,18 +309,14 @@ class RedisStore(Store):
         return int(seconds) + int(microseconds) / 1e6
 
     def _purge(self, which: JobFilter, ended_before: float, limit: int, keep: int) -> int:
+        blobs = Blobs()
         request = requests.job_filter(which, ENDED)
-        deleted, past = 0, None
-        while True:
-            blobs = Blobs()
-            request["before"] = blobs.attach(packing.pack_time(ended_before))
-            request["past"] = past and blobs.attach(past)
-            count, needed, past = self._run(
-                "purge", blobs, limit=limit - deleted, keep=keep, **request
-            )
-            deleted, keep = deleted + int(count), keep + needed
-            if past is None:
-                return deleted
+        request["before"] = blobs.attach(packing.pack_time(ended_before))
+        deleted, has_more = 0, True
+        while has_more and deleted < limit:
+            count, has_more = self._run("purge", blobs, limit=limit - deleted, keep=keep, **request)
+            deleted += count
+        return deleted
 
 
 def _steps(items: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -5,7 +5,10 @@
 
 local seqs, places = find_ids(request.ids)
 for i, job in ipairs(load_jobs(seqs)) do
-  if has_ended(job.state) and delete_unless_needed(job.id, job.seq, job.n) then leave(job) end
+  if has_ended(job.state) and not needed_by(job.id) then
+    delete_job(job.id, job.seq, job.n)
+    leave(job)
+  end
   if budget <= 0 then return {places[i], finish_deleting()} end
 end
 return {#request.ids, finish_deleting()}

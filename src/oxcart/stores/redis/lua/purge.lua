@@ -1,10 +1,24 @@
 #!lua flags=allow-oom
--- uses: deleting filters
--- Deletes up to `limit` ended jobs, oldest first, sparing the newest `keep` and those still needed.
--- Returns how many it deleted and how many it passed over; and the ending to go on from, if it
--- stopped only because it had used up its budget.
+-- uses: deleting filters merging
+-- Deletes up to `limit` ended jobs, oldest first, sparing the newest `keep` and setting aside those
+-- still needed. Returns how many it deleted, and whether its budget left work undone.
 
 local sub, decode = string.sub, struct.unpack
+
+-- A job may have been replayed or deleted since it was set aside.
+local function put_back(parents)
+  local seqs = {}
+  for i, outcome in ipairs(read_many('outcomes', parents)) do
+    if outcome then seqs[#seqs + 1] = parents[i] end
+  end
+  for _, job in ipairs(load_jobs(seqs)) do
+    if has_ended(job.state) then
+      later('ZADD', 'ended:' .. job.state .. job.queue .. '\t' .. job.task, '0', ending_of(job))
+    end
+  end
+  write_batches()
+  budget = budget - #parents
+end
 
 local function advance(group)
   local ending = next_member(group.rest)
@@ -13,44 +27,46 @@ local function advance(group)
 end
 
 local function open_heap(groups, expected)
-  local heap = {}
-  local min, max = request.past and '(' .. ARGV[request.past] or '-', '(' .. ARGV[request.before]
+  local heap, before = {}, '(' .. ARGV[request.before]
   for _, group in ipairs(groups) do
-    group.rest = open_stream('ended:' .. group.name, min, max, math.floor(expected / #groups) + 1)
+    group.rest = open_stream(group.list, '-', before, math.floor(expected / #groups) + 1)
     if advance(group) then push(heap, group) end
   end
   return heap
 end
 
--- A group's deleted jobs lie side by side in its list, up to the next one that is needed.
-local function remove_run(group)
-  if not group.first then return end
-  local name = P .. 'ended:' .. group.name
-  tally('counts', group.name, -call('ZREMRANGEBYLEX', name, '[' .. group.first, '[' .. group.last))
-  group.first = nil
-end
+put_back(take_released(STEP / 2))
+local more_to_put_back = exists('released')
 
 local groups, excess = matching_groups(), -request.keep
-for _, group in ipairs(groups) do excess = excess + group.jobs end
-if excess <= 0 then return {0, 0, false} end
-
-local heap = open_heap(groups, math.min(request.limit, excess, budget))
-local limit, needed, past = request.limit, 0, false
-
-local function has_more()
-  return heap[1] ~= nil and deleted < limit and deleted + needed < excess
+for _, group in ipairs(groups) do
+  group.list, group.deleted, group.needed = 'ended:' .. group.name, 0, 0
+  excess = excess + call('ZCARD', P .. group.list)
 end
+if excess <= 0 then return {0, more_to_put_back} end
 
-while budget > 0 and has_more() do
+local limit = request.limit
+local heap = open_heap(groups, math.min(limit, excess, budget))
+while heap[1] and budget > 0 and excess > 0 and deleted < limit do
   local group = heap[1]
-  past = group.ending
-  if delete_unless_needed(sub(past, 15), sub(past, 9, 14), group.n) then
-    group.first, group.last = group.first or past, past
+  local seq, id = sub(group.ending, 9, 14), sub(group.ending, 15)
+  local child = needed_by(id)
+  if child then
+    set_aside(seq, child)
+    group.needed = group.needed + 1
   else
-    needed = needed + 1
-    remove_run(group)
+    delete_job(id, seq, group.n)
+    group.deleted = group.deleted + 1
   end
+  excess = excess - 1
   if not advance(group) then pop(heap) elseif heap[2] then sink(heap) end
 end
-for _, group in ipairs(groups) do remove_run(group) end
-return {finish_deleting(), needed, has_more() and past}
+
+for _, group in ipairs(groups) do
+  local passed = group.deleted + group.needed
+  if passed > 0 then call('ZREMRANGEBYRANK', P .. group.list, '0', passed - 1) end
+  tally('counts', group.name, -group.deleted)
+end
+-- This comes first, as a job may have been set aside for a child that is now being deleted.
+write_batches()
+return {finish_deleting(), more_to_put_back or budget <= 0}

@@ -35,7 +35,10 @@
 --   retrying:<pair>      set     seq of those of them that have started before
 --   holds                hash    seq -> claim time, worker and lane of each running job
 --   running              hash    lane -> running jobs
---   ended:<state><pair>  list    ending of each ended job
+--   ended:<state><pair>  list    ending of each ended job that is not set aside
+--   aside                list    child's seq \t seq of each job that is set aside (see needs.lua)
+--   needing              hash    seq of each of those children that is not done -> nothing
+--   released             set     seq of each of the others
 --
 --   leases               hash    worker -> lease, last beat, info
 --   sequences            hash    worker -> its last exchange; revoking deletes the field

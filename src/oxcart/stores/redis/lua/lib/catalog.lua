@@ -24,6 +24,11 @@ local function has_ended(state)
   return state == COMPLETED or state == FAILED or state == CANCELLED
 end
 
+-- A job in such a state has no more need of its parents.
+local function is_done(state)
+  return state == COMPLETED or state == CANCELLED
+end
+
 local function listed_state(n)
   local page, offset = cell_at(n)
   return call('GETRANGE', page, offset + TAG, offset + TAG)

@@ -1,4 +1,4 @@
--- uses: indexes merging
+-- uses: indexes
 -- Deleting ended jobs with their notes and edges. Nothing is written until `finish_deleting`.
 
 local BLANK = string.rep('\0', CELL)
@@ -8,14 +8,21 @@ local deleted, deleted_seqs, deleted_ids, touched_pages = 0, {}, {}, {}
 -- How many more jobs and edges this script may look at before it lets other clients in.
 local budget = STEP
 
-local function is_needed(id)
-  for edge in next_member, open_stream('children', '[' .. id .. '\t', '(' .. id .. '\n', 4) do
-    budget = budget - 1
-    local child = call('HGET', P .. 'ids', string.sub(edge, #id + 2))
-    local state = child and listed_state(struct.unpack('>I6', child))
-    if state and state ~= COMPLETED and state ~= CANCELLED then return true end
+-- The seq of a child that still needs the job, if any does. The search starts from the newest,
+-- which is likely to end last, so that a job is seldom set aside twice.
+local function needed_by(id)
+  budget = budget - 1
+  local past, step = has_edges and id .. '\n', 4
+  while past do
+    local edges = call('ZREVRANGEBYLEX', P .. 'children', '(' .. past, '[' .. id .. '\t',
+      'LIMIT', '0', step)
+    for _, edge in ipairs(edges) do
+      budget = budget - 1
+      local child = call('HGET', P .. 'ids', string.sub(edge, #id + 2))
+      if child and not is_done(listed_state(struct.unpack('>I6', child))) then return child end
+    end
+    past, step = edges[step], math.min(step * 2, 1000)
   end
-  return false
 end
 
 local function delete_edge(parent, child, place)
@@ -37,18 +44,13 @@ local function delete_edges(id)
   end
 end
 
--- Says whether the job was deleted, and so whether the caller must take it out of its indexes.
-local function delete_unless_needed(id, seq, n)
-  budget = budget - 1
-  if has_edges then
-    if is_needed(id) then return false end
-    delete_edges(id)
-  end
+-- The caller must take the job out of its indexes.
+local function delete_job(id, seq, n)
+  if has_edges then delete_edges(id) end
   deleted = deleted + 1
   deleted_seqs[deleted], deleted_ids[deleted] = seq, id
   set_cell(n, BLANK)
   touched_pages[n - n % PAGE] = true
-  return true
 end
 
 -- The page that the next job will be written to stays listed, since `reserve` lists a page once.
@@ -80,6 +82,7 @@ local function finish_deleting()
   end
   write_many('HDEL', 'ids', deleted_ids)
   delete_notes()
+  release_parents(deleted_seqs)
   flush()
   drop_blank_pages()
   return deleted

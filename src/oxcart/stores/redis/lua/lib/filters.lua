@@ -8,7 +8,7 @@ local function matching_groups()
   for i = 1, #counts, 2 do
     local state, queue, task = string.match(counts[i], '(.)(.*)\t(.*)')
     if request.states[state] and matches_pair(queue, task) then
-      groups[#groups + 1] = {name = counts[i], state = state, jobs = tonumber(counts[i + 1])}
+      groups[#groups + 1] = {name = counts[i], state = state}
     end
   end
   return groups

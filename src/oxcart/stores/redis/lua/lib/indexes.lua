@@ -1,8 +1,8 @@
--- uses: jobs cells
+-- uses: jobs cells needs
 -- Keeping the indexes in step as jobs enter and leave states. Nothing is written until `flush`.
 
 local TOPICS = {Q = 'jobs', S = 'chores', C = 'ends', F = 'ends', X = 'ends'}
-local hints, tallies, old_fronts = {}, {}, {}
+local hints, tallies, old_fronts, done_seqs = {}, {}, {}, {}
 
 local function tally(name, field, change)
   local changes = tallies[name]
@@ -68,6 +68,7 @@ local function write_tally(name, field, change)
 end
 
 local function flush()
+  release_parents(done_seqs)
   write_batches()
   if next(old_fronts) then write_fronts() end
   write_cells()
@@ -77,7 +78,7 @@ local function flush()
     end
   end
   for topic in pairs(hints) do call('PUBLISH', P .. topic, '') end
-  hints, tallies = {}, {}
+  hints, tallies, done_seqs = {}, {}, {}
 end
 
 -- `claimed_at` is -1 for a job that was written as running, whose outcome then gives its start.
@@ -144,6 +145,7 @@ local function enter(job, status)
     if status.started then later('SADD', 'retrying:' .. pair, job.seq) end
   else
     later('ZADD', 'ended:' .. state .. pair, '0', ending_of(job))
+    if is_done(state) then done_seqs[#done_seqs + 1] = job.seq end
   end
 end
 

@@ -16,7 +16,7 @@ local function end_jobs(state, first, count)
   local seqs = {}
   for i = 1, count do seqs[i] = sub(argv[first + i - 1], 11, 16) end
   local holds, watched = read_many('holds', seqs), read_rare('watched', seqs)
-  local groups, released, outcomes, ended = {}, {}, {}, 0
+  local groups, ended_seqs, outcomes, ended = {}, {}, {}, 0
   for i = 1, count do
     local hold = holds[i]
     local group = hold and groups[hold]
@@ -28,7 +28,7 @@ local function end_jobs(state, first, count)
       local seq, outcome, endings = seqs[i], argv[first + i - 1], group.endings
       local length = #endings
       ended, group.count = ended + 1, group.count + 1
-      released[ended], outcomes[ended * 2 - 1] = seq, seq
+      ended_seqs[ended], outcomes[ended * 2 - 1] = seq, seq
       outcomes[ended * 2] = outcome
       endings[length + 1] = '0'
       endings[length + 2] = decode('>I2c0', outcome)
@@ -43,8 +43,9 @@ local function end_jobs(state, first, count)
       hints.ends = true
     end
   end
-  write_many('HDEL', 'holds', released)
+  write_many('HDEL', 'holds', ended_seqs)
   write_many('HSET', 'outcomes', outcomes)
+  if is_done(state) then release_parents(ended_seqs) end
 end
 
 local function move_jobs(moves)
