@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from oxcart.model import ENDED, Change, Edge, Gate, JobFilter, JobRow, Move, Note, State, Want
-from oxcart.stores.redis import RedisStore, replies
+from oxcart.stores.redis import RedisStore
 from oxcart.stores.redis.scripts import STEP
 
 NOW = 1_000_000.0
@@ -214,21 +214,6 @@ def test_large_values_are_read_in_several_replies(store):
     found = store.read(["0", "none", "1", "2"])
     assert [found[row.id].args == row.args for row in rows] == [True] * 3
     assert ids(store.scan(JobFilter(), 10)) == ["2", "1", "0"]
-
-
-def test_a_job_that_is_deleted_before_its_large_arguments_are_read_is_not_offered(
-    store, monkeypatch
-):
-    def delete_first(reply, read_offer=replies.offer):
-        row = store.read(["a"])["a"]
-        store.apply(Change(updates=[replace(row, state=State.CANCELLED, ended_at=1.0)]))
-        assert store.delete(["a"]) == 1
-        return read_offer(reply)
-
-    store.insert([job("a", args=bytes(5000)), job("b", args=bytes(5000)), job("c", args=b"")], 0)
-    monkeypatch.setattr(replies, "offer", delete_first)
-    claims = store.exchange("w", 1, [], want(3)).offers[0].claims
-    assert [(claim.id, claim.args) for claim in claims] == [("b", bytes(5000)), ("c", b"")]
 
 
 def test_times_before_1970_keep_their_order(store):

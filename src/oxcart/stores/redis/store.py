@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from oxcart.errors import StoreError
+from oxcart.errors import StoreError, StoreUnavailable
 from oxcart.model import (
     ENDED,
     Backlog,
     Change,
+    Claim,
     Count,
     Edge,
     Exchanged,
@@ -295,14 +296,21 @@ class RedisStore(Store):
     def _offer(self, reply: Sequence[Any]) -> Offer:
         offer, long = replies.offer(reply)
         if long:
-            # Lua hashes each byte that passes through it, which costs several times the sending.
-            pool, seqs = self._pool(), (claim.seq.to_bytes(6) for claim in long)
-            found = pool.read("HMGET", pool.prefix + "args", *seqs)
-            for claim, args in zip(long, found, strict=True):
-                claim.args = args
-            # A job loses its args only after it has been taken from the worker.
-            offer.claims = [claim for claim in offer.claims if claim.args is not None]
+            self._read_long_args(long)
         return offer
+
+    def _read_long_args(self, claims: Sequence[Claim]) -> None:
+        """Lua hashes each byte that passes through it, which costs several times the sending."""
+        pool, fields = self._pool(), (claim.seq.to_bytes(6) + claim.id.encode() for claim in claims)
+        found = pool.read("HMGET", pool.prefix + "args", *fields)
+        if None in found:
+            # Dropping such a claim would strand its job, if only this server is out of date.
+            raise StoreUnavailable(
+                f"Redis at {self._where} lacks the arguments of a job that was just claimed, "
+                "as it may during a failover. Try again"
+            )
+        for claim, args in zip(claims, found, strict=True):
+            claim.args = args
 
     def _server_time(self) -> float:
         seconds, microseconds = self._pool().read("TIME")

@@ -12,7 +12,8 @@
 --   ids                  hash    id -> seq
 --   jobs                 hash    seq -> packed job (see jobs.lua)
 --   outcomes             hash    seq -> length (2 bytes), ending, what the last move or update left
---   args, results        hash    seq -> a value too large to be packed with the rest
+--   args                 hash    seq, id -> arguments too large to be packed with the rest
+--   results              hash    seq -> a result that is too large
 --   watched              hash    seq -> id
 --   notes:<id>           hash    key -> value
 --   noted                hash    id of each job with notes -> nothing

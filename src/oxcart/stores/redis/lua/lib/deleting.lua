@@ -65,6 +65,11 @@ local function drop_blank_pages()
   end
 end
 
+local function delete_long_args()
+  if not exists('args') then return end
+  for i, seq in ipairs(deleted_seqs) do later('HDEL', 'args', args_field(seq, deleted_ids[i])) end
+end
+
 local function delete_notes()
   for i, is_noted in ipairs(read_rare('noted', deleted_ids)) do
     if is_noted then
@@ -77,10 +82,11 @@ end
 -- Returns how many jobs were deleted.
 local function finish_deleting()
   if deleted == 0 then return 0 end
-  for _, name in ipairs({'jobs', 'outcomes', 'args', 'results', 'watched'}) do
+  for _, name in ipairs({'jobs', 'outcomes', 'results', 'watched'}) do
     if exists(name) then write_many('HDEL', name, deleted_seqs) end
   end
   write_many('HDEL', 'ids', deleted_ids)
+  delete_long_args()
   delete_notes()
   release_parents(deleted_seqs)
   flush()

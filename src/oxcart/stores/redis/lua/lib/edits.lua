@@ -15,7 +15,7 @@ end
 local function edit_job(job, edit)
   leave(job)
   repack(job, edit)
-  if edit.size then later('HDEL', 'args', job.seq) end
+  if edit.size then later('HDEL', 'args', args_field(job.seq, job.id)) end
   later('HDEL', 'results', job.seq)
   store_job(job, edit)
   if job.watched and has_ended(edit.state) then add_notice(job.id) end

@@ -157,7 +157,9 @@ local function store_job(job, status)
     job.outcome = string.sub(outcome, 1, 10) .. job.seq .. string.sub(outcome, 17)
     later('HSET', 'outcomes', job.seq, job.outcome)
   end
-  if status.long_args then later('HSET', 'args', job.seq, ARGV[status.long_args]) end
+  if status.long_args then
+    later('HSET', 'args', args_field(job.seq, job.id), ARGV[status.long_args])
+  end
   if status.long_result then later('HSET', 'results', job.seq, ARGV[status.long_result]) end
   enter(job, status)
 end

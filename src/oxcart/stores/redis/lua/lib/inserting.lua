@@ -10,7 +10,8 @@ end
 
 local function insert_with_status(id, lane, packed, seq, n, status)
   local queue, task, key = string.match(lane, '(.*)\t(.*)\t(.*)')
-  store_job({seq = seq, n = n, queue = queue, task = task, key = key, packed = packed}, status)
+  local job = {seq = seq, n = n, id = id, queue = queue, task = task, key = key, packed = packed}
+  store_job(job, status)
   if status.watched then later('HSET', 'watched', seq, id) end
 end
 

@@ -13,6 +13,11 @@ local function read_hold(hold)
   return worker, lane
 end
 
+-- Workers read `args` after the claim's script, by when a failover may have reused the seq.
+local function args_field(seq, id)
+  return seq .. id
+end
+
 local function set_note(id, key, value)
   later('HSET', 'notes:' .. id, key, value)
   later('HSET', 'noted', id, '')

@@ -10,7 +10,7 @@ local function rows_for(seqs, bare)
     local args, result = false, false
     if not bare then
       local size = struct.unpack('>I4', job.packed, #job.packed - 3)
-      args = size > INLINE and call('HGET', P .. 'args', job.seq)
+      args = size > INLINE and call('HGET', P .. 'args', args_field(job.seq, job.id))
       result = job.outcome and call('HGET', P .. 'results', job.seq)
     end
     rows[i] = {job.n, job.state, job.version, job.watched and 1 or 0, job.packed, job.outcome,
