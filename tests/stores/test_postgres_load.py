@@ -81,23 +81,42 @@ def test_a_job_that_was_locked_when_the_claim_passed_is_not_left_behind(postgres
     with opened(postgres_url) as rig, psycopg.connect(postgres_url) as other:
         rig.put(*jobs("a", 4, key=key))
         other.execute("SELECT FROM oxcart.queued ORDER BY seq LIMIT 1 FOR UPDATE")
-        assert [rig.claim(*gates, count=1) for _ in range(2)] == [["a1"], ["a2"]]
+        offers = [rig.offer(*gates, count=1) for _ in range(2)]
+        assert [ids(offer.claims) for offer in offers] == [["a1"], ["a2"]]
+        assert all(START < offer.retry_at < START + 1 for offer in offers)
         other.rollback()
         assert rig.claim(*gates) == ["a0", "a3"]
 
 
-def test_heads_that_producers_keep_locked_hold_no_claim_up(postgres_server, postgres_url):
-    gate = Gate("g", tasks=("t",), keyed=True, rate=1, window=10)
+@pytest.mark.parametrize("slots", [1, 99])
+def test_heads_that_producers_keep_locked_hold_no_claim_up(postgres_server, postgres_url, slots):
+    gates = [
+        Gate("keys", tasks=("t",), keyed=True, rate=1, window=10),
+        Gate("queue", queue="q", concurrency=slots),
+    ]
     rows = [job(f"{turn}-{n}", key=f"k{n}") for turn in (0, 1) for n in range(20)]
     with opened(postgres_url) as rig, psycopg.connect(postgres_url) as producer:
         rig.put(*rows)
         producer.execute("SELECT FROM oxcart.heads FOR UPDATE")
         for turn in (rows[:20], rows[20:]):
-            assert [id for _ in range(8) for id in rig.claim(gate, count=3)] == ids(turn)
+            claimed, held = [], []
+            for _ in range(21):
+                held = rig.exchange(list(map(move, held)), [want(3)], gates).offers[0].claims
+                claimed += ids(held)
+            assert claimed == ids(turn)
             rig.clock.advance(11)
         producer.rollback()
-        assert rig.claim(gate) == []
+        assert rig.claim(*gates) == []
         assert postgres_server.sql("SELECT * FROM oxcart.heads") == []
+
+
+def test_keys_that_are_past_a_lowered_rate_are_passed_over(postgres_url):
+    gate = Gate("g", tasks=("t",), keyed=True, rate=3, window=10)
+    with opened(postgres_url) as rig:
+        rig.put(*(job(f"{turn}-{n}", key=f"k{n}") for turn in range(3) for n in range(9)))
+        assert len(rig.claim(gate)) == 27
+        rig.put(*(job(f"late-{n}", key=f"k{n}") for n in range(10)))
+        assert rig.claim(replace(gate, rate=1), count=1) == ["late-9"]
 
 
 def test_a_large_exchange_still_uses_the_slots_that_it_frees(postgres_url):

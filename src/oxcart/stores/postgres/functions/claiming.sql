@@ -42,9 +42,10 @@ BEGIN
     SELECT coalesce(array_agg(seq), '{}'), coalesce(sum(size), 0), true INTO o_taken FROM gone;
 END $$;
 
--- Adds the jobs that were chosen, in their order, but for any that someone else had locked.
+-- Adds the jobs that were chosen, in their order, but for any that someone else had locked. Those
+-- may stay queued with no hint to say so.
 CREATE FUNCTION _with_jobs(
-    p_claims claims, p_seqs bigint[], p_run_ats float8[], p_taken taken
+    p_claims claims, p_now float8, p_seqs bigint[], p_run_ats float8[], p_taken taken
 ) RETURNS claims LANGUAGE plpgsql AS $$
 BEGIN
     IF cardinality(p_taken.seqs) < cardinality(p_seqs) THEN
@@ -52,6 +53,7 @@ BEGIN
         INTO p_seqs, p_run_ats
         FROM unnest(p_seqs, p_run_ats) WITH ORDINALITY AS chosen (seq, run_at, place)
         WHERE seq = ANY (p_taken.seqs);
+        p_claims.retry_at := least(p_claims.retry_at, _retry_at(p_now, NULL));
     END IF;
     RETURN (p_claims.seqs || p_seqs, p_claims.run_ats || p_run_ats, p_claims.bytes + p_taken.bytes,
             p_claims.has_history OR p_taken.has_history, p_claims.locks_gates, p_claims.names,
@@ -129,8 +131,9 @@ BEGIN
             v_fit := _fitting(v_line.sizes[:v_fit], p_request.bytes - p_claims.bytes);
         END IF;
         IF v_fit > 0 THEN
-            p_claims := _with_jobs(p_claims, v_line.seqs[:v_fit], v_line.run_ats[:v_fit],
-                                   _take_ready(p_request, v_line.addresses[:v_fit]));
+            p_claims := _with_jobs(
+                p_claims, p_request.now, v_line.seqs[:v_fit], v_line.run_ats[:v_fit],
+                _take_ready(p_request, v_line.addresses[:v_fit]));
         END IF;
         IF v_fit < cardinality(v_line.seqs) THEN
             p_claims.more := cardinality(p_claims.seqs) >= p_request.count

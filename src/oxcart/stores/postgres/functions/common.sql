@@ -2,8 +2,8 @@
 --
 -- Functions whose names start with `_` are called only by other functions. `p_` marks a parameter
 -- and `v_` a variable. A batch arrives as one array for each column, and an empty array stands for
--- a column of nulls. `p_now` is null unless a test has set the clock. Hot paths write `v_done := f()`,
--- which costs a fraction of `PERFORM f()`.
+-- a column of nulls. `p_now` is null unless a test has set the clock. Hot paths write
+-- `v_done := f()`, which costs a fraction of `PERFORM f()`.
 --
 -- Lookups are written as `LATERAL (... LIMIT n)` or `= ANY (...)`, which leave the planner no
 -- choice of join order. Locks are taken in this order: worker, records, ids, status rows by seq,

@@ -65,8 +65,8 @@ BEGIN
     RETURN p_claims;
 END $$;
 
--- The rest of what a worker needs about these jobs, in their order. Jobs that were enqueued together
--- are mostly claimed together, and then one scan finds them all.
+-- The rest of what a worker needs about these jobs, in their order. Jobs that were enqueued
+-- together are mostly claimed together, and then one scan finds them all.
 CREATE FUNCTION _bodies(p_seqs bigint[], p_has_history boolean)
 RETURNS SETOF body LANGUAGE sql STABLE AS $$
     SELECT j.seq, j.id, j.pair, coalesce(r.key, ''), j.args, j.options, r.ledger
@@ -136,7 +136,7 @@ BEGIN
         o_retry_ats := o_retry_ats || v_claims.retry_at;
     END LOOP;
 
-    v_spare_bytes := CASE WHEN v_claims.locks_gates THEN 60000 ELSE 400000 END - v_claims.bytes;
+    v_spare_bytes := CASE WHEN v_claims.locks_gates THEN 30000 ELSE 400000 END - v_claims.bytes;
     IF v_claims.seqs <> '{}' AND v_spare_bytes > 0 THEN
         SELECT array_agg(id), array_agg(pair), array_agg(args), array_agg(options),
                array_agg(key) FILTER (WHERE v_claims.has_history),

@@ -76,17 +76,17 @@ BEGIN
     END IF;
 END $$;
 
--- Takes the chosen jobs. Also gives those that someone else had locked, and how many lanes it met.
+-- Takes the chosen jobs. Also gives those that someone else had locked, and the last lane's number.
 CREATE FUNCTION _take_chosen(
     p_request request, p_jobs candidate[], INOUT io_claims claims, OUT o_missed bigint[],
-    OUT o_lanes integer
+    OUT o_width integer
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_jobs record;
     v_ready taken := ('{}', 0, false);
     v_keyed taken := v_ready;
 BEGIN
-    SELECT array_agg(seq) AS seqs, array_agg(run_at) AS run_ats, max(lane) AS lanes,
+    SELECT array_agg(seq) AS seqs, array_agg(run_at) AS run_ats, max(lane) AS width,
            array_agg(address) FILTER (WHERE key = '') AS ready,
            array_agg(address) FILTER (WHERE key <> '') AS keyed,
            array_agg(seq) FILTER (WHERE key = '' AND rooms = '{}' AND NOT is_plain) AS keyless
@@ -102,54 +102,10 @@ BEGIN
             SELECT unnest(v_jobs.seqs) EXCEPT SELECT unnest(v_ready.seqs || v_keyed.seqs));
     END IF;
     io_claims.keyless := io_claims.keyless || v_jobs.keyless;
-    io_claims := _with_jobs(io_claims, v_jobs.seqs, v_jobs.run_ats, (
+    io_claims := _with_jobs(io_claims, p_request.now, v_jobs.seqs, v_jobs.run_ats, (
         v_ready.seqs || v_keyed.seqs, v_ready.bytes + v_keyed.bytes,
         v_ready.has_history OR v_keyed.has_history)::taken);
-    o_lanes := v_jobs.lanes;
-END $$;
-
--- The open lanes in order, up to an edge after `p_width` of them. Parks those that wait for a rate.
-CREATE FUNCTION _open_lanes(
-    p_request request, p_fronts front[], p_gates gate_set, p_uncounted bigint[], p_width integer,
-    OUT o_lanes lane[], OUT o_all_plain boolean, OUT o_retry_at float8
-) LANGUAGE plpgsql AS $$
-DECLARE
-    v_keys integer := _share(p_width, greatest(p_gates.keyed_pairs, 1));
-    v_waiting lane[];
-    v_edge lane;
-BEGIN
-    SELECT array_agg(l ORDER BY rank, run_at, seq) FILTER (WHERE jobs > 0 OR is_edge),
-           array_agg(l) FILTER (WHERE jobs <= 0 AND head IS NOT NULL),
-           bool_and(is_plain) FILTER (WHERE jobs > 0 OR is_edge) IS NOT FALSE,
-           min(_retry_at(p_request.now, shut_until)) FILTER (WHERE jobs <= 0)
-    INTO o_lanes, v_waiting, o_all_plain, o_retry_at
-    FROM _lanes(p_request.ns, p_request.now, p_fronts, p_gates.gates, p_gates.keyed_tasks,
-                p_uncounted, v_keys) l;
-    IF v_waiting IS NOT NULL THEN
-        PERFORM _park(v_waiting);
-    END IF;
-    IF cardinality(o_lanes) > p_width THEN
-        v_edge := o_lanes[p_width + 1];
-        v_edge.is_edge := true;
-        o_lanes := o_lanes[:p_width] || v_edge;
-    END IF;
-END $$;
-
--- The gates that concern these fronts, which are of one queue.
-CREATE FUNCTION _gates_at(p_fronts front[], p_gates gate[])
-RETURNS gate_set LANGUAGE plpgsql AS $$
-DECLARE
-    v_set gate_set;
-BEGIN
-    SELECT coalesce(array_agg(g), '{}'),
-           ARRAY(SELECT unnest(tasks) FROM unnest(p_gates) WHERE keyed),
-           (SELECT count(*) FROM unnest(p_fronts) WHERE has_keys AND rank < _last_rank()),
-           bool_or(concurrency IS NOT NULL OR key_caps <> '{}' OR rate IS NOT NULL),
-           bool_or(keyed AND (concurrency IS NOT NULL OR key_caps <> '{}')),
-           bool_or(rate IS NOT NULL)
-    INTO v_set FROM unnest(p_gates) g
-    WHERE queue = p_fronts[1].queue OR tasks && ARRAY(SELECT task FROM unnest(p_fronts));
-    RETURN v_set;
+    o_width := v_jobs.width;
 END $$;
 
 -- Goes on with the plain jobs alone, once no other lane is open.
@@ -165,6 +121,77 @@ BEGIN
     RETURN _claim_plain(p_request, p_fronts, p_claims);
 END $$;
 
+-- How many jobs a round should find: those that may still be gated ones, if any, and one to spare.
+CREATE FUNCTION _wanted(p_request request, p_claimed integer)
+RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN p_claimed < p_request.free THEN p_request.free ELSE p_request.count END
+        - p_claimed + 1
+$$;
+
+-- Moves up the heads of the lanes that a choice reached, which is all if `p_last` is null.
+CREATE FUNCTION _advance_lanes(p_lanes lane[], p_last candidate)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM _advance_heads(ARRAY(
+        SELECT head FROM unnest(p_lanes)
+        WHERE head IS NOT NULL AND NOT is_edge
+          AND (p_last.seq IS NULL
+               OR (rank, run_at, seq) <= (p_last.rank, p_last.run_at, p_last.seq))));
+END $$;
+
+-- Goes round until the claim is full, no job is left, or only plain lanes are open. After a round
+-- that ran out of lanes it looks at more; after one that ran out of a lane's jobs, at fewer and
+-- more deeply.
+CREATE FUNCTION _claim_in_rounds(
+    p_request request, p_fronts front[], p_gates gate_set, p_claims claims
+) RETURNS claims LANGUAGE plpgsql AS $$
+DECLARE
+    v_wanted integer := _wanted(p_request, cardinality(p_claims.seqs));
+    v_width integer := v_wanted;
+    v_spare integer := 0;
+    v_skipped bigint[] := '{}';
+    v_open record;
+    v_choice record;
+    v_took record;
+BEGIN
+    LOOP
+        p_request.now := _clock(p_request.clock);
+        v_open := _open_lanes(p_request, p_fronts, p_gates, p_claims.keyless, v_width, v_spare);
+        IF v_open.o_all_plain THEN
+            RETURN _claim_ungated(p_request, p_fronts, p_claims, v_open.o_retry_at);
+        END IF;
+        v_choice := _choose(p_request, p_claims, v_open.o_lanes, cardinality(p_gates.gates),
+                            _share(v_wanted, cardinality(v_open.o_lanes)), v_skipped);
+        v_took := _take_chosen(p_request, v_choice.o_jobs, p_claims);
+        p_claims := v_took.io_claims;
+        p_claims.retry_at := least(p_claims.retry_at, v_open.o_retry_at, v_choice.o_retry_at);
+        IF p_gates.has_rates THEN
+            PERFORM _spend(p_request.ns, p_request.now, p_gates.gates, v_choice.o_jobs);
+        END IF;
+        IF p_gates.keyed_pairs > 0 THEN
+            PERFORM _advance_lanes(v_open.o_lanes, v_choice.o_last);
+        END IF;
+        IF v_took.o_missed IS NULL AND v_choice.o_stop IN ('full', 'no jobs') THEN
+            p_claims.more := v_choice.o_stop = 'full';
+            RETURN p_claims;
+        END IF;
+
+        v_skipped := v_skipped || v_took.o_missed;
+        v_wanted := _wanted(p_request, cardinality(p_claims.seqs));
+        IF v_choice.o_stop <> 'edge' THEN
+            v_width := 2 * v_took.o_width;
+        ELSIF v_choice.o_jobs <> '{}' THEN
+            v_width := ceil(v_width * least(4, 1.2 * v_wanted / cardinality(v_choice.o_jobs)));
+        ELSE
+            -- Those lanes gave nothing, and any whose heads were locked will be met again.
+            v_width := 4 * v_width;
+            v_spare := v_width;
+        END IF;
+        p_fronts := _fronts_past(p_fronts, NULL)
+            || ARRAY(SELECT f FROM unnest(p_fronts) f WHERE has_keys);
+    END LOOP;
+END $$;
+
 -- Claims from one queue, whose pairs begin at `p_fronts`.
 --
 -- Claims through caps take turns, under one lock for the namespace that lasts until the commit. If
@@ -175,20 +202,15 @@ CREATE FUNCTION _claim_gated(
 ) RETURNS claims LANGUAGE plpgsql AS $$
 DECLARE
     v_gates gate_set := _gates_at(p_fronts, p_all_gates);
-    v_width integer;
-    v_wanted integer;
-    v_skipped bigint[] := '{}';
     v_open record;
-    v_choice record;
-    v_last candidate;
-    v_took record;
 BEGIN
+    -- Keys that are full are passed over unseen.
     IF v_gates.caps_keys AND v_gates.keyed_pairs > 0 THEN
         p_claims.retry_at := least(p_claims.retry_at, _retry_at(p_request.now, NULL));
     END IF;
     IF v_gates.has_caps AND NOT p_claims.locks_gates THEN
         IF p_looks_first THEN
-            v_open := _open_lanes(p_request, p_fronts, v_gates, p_claims.keyless, 0);
+            v_open := _open_lanes(p_request, p_fronts, v_gates, p_claims.keyless, 0, 0);
             IF v_open.o_all_plain THEN
                 RETURN _claim_ungated(p_request, p_fronts, p_claims, v_open.o_retry_at);
             END IF;
@@ -196,39 +218,5 @@ BEGIN
         PERFORM pg_advisory_xact_lock(hashtextextended('gates', p_request.ns));
         p_claims.locks_gates := true;
     END IF;
-    LOOP
-        p_request.now := _clock(p_request.clock);
-        v_wanted := 1 + CASE WHEN cardinality(p_claims.seqs) < p_request.free THEN p_request.free
-                             ELSE p_request.count END - cardinality(p_claims.seqs);
-        v_width := coalesce(v_width, v_wanted);
-        v_open := _open_lanes(p_request, p_fronts, v_gates, p_claims.keyless, v_width);
-        IF v_open.o_all_plain THEN
-            RETURN _claim_ungated(p_request, p_fronts, p_claims, v_open.o_retry_at);
-        END IF;
-
-        v_choice := _choose(p_request, p_claims, v_open.o_lanes, cardinality(v_gates.gates),
-                            _share(v_wanted, cardinality(v_open.o_lanes)), v_skipped);
-        p_claims.retry_at := least(p_claims.retry_at, v_open.o_retry_at, v_choice.o_retry_at);
-        v_took := _take_chosen(p_request, v_choice.o_jobs, p_claims);
-        p_claims := v_took.io_claims;
-        IF v_gates.has_rates THEN
-            PERFORM _spend(p_request.ns, p_request.now, v_gates.gates, v_choice.o_jobs);
-        END IF;
-        IF v_gates.keyed_pairs > 0 THEN
-            v_last := v_choice.o_last;
-            PERFORM _advance_heads(ARRAY(
-                SELECT head FROM unnest(v_open.o_lanes) WHERE head IS NOT NULL AND NOT is_edge
-                AND (rank, run_at, seq) <= (v_last.rank, v_last.run_at, v_last.seq) IS NOT FALSE));
-        END IF;
-
-        IF v_took.o_missed IS NULL AND v_choice.o_stop IN ('full', 'no jobs') THEN
-            p_claims.more := v_choice.o_stop = 'full';
-            RETURN p_claims;
-        END IF;
-        v_skipped := v_skipped || v_took.o_missed;
-        v_width := CASE WHEN v_choice.o_stop = 'edge' THEN least(4 * v_width, 1 << 20)
-                        ELSE 2 * v_took.o_lanes END;
-        p_fronts := _fronts_past(p_fronts, NULL)
-            || ARRAY(SELECT f FROM unnest(p_fronts) f WHERE has_keys);
-    END LOOP;
+    RETURN _claim_in_rounds(p_request, p_fronts, v_gates, p_claims);
 END $$;

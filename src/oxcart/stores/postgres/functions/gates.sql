@@ -1,6 +1,8 @@
 -- Which lanes the gates have room for. Room is worked out from `running` and `rates` each time, so
 -- nothing that a crash could leak is kept.
 
+CREATE FUNCTION _no_cap() RETURNS integer LANGUAGE sql IMMUTABLE AS 'SELECT 1000000000';
+
 -- Claims stop counting in 500 steps a window, which bounds the size of a rate's log.
 CREATE FUNCTION _counts_until(p_now float8, p_window float8)
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
@@ -13,13 +15,30 @@ RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(p_shut_until, p_now + 0.1)
 $$;
 
+-- The gates that concern these fronts, which are of one queue.
+CREATE FUNCTION _gates_at(p_fronts front[], p_gates gate[])
+RETURNS gate_set LANGUAGE plpgsql AS $$
+DECLARE
+    v_set gate_set;
+BEGIN
+    SELECT coalesce(array_agg(g), '{}'),
+           ARRAY(SELECT unnest(tasks) FROM unnest(p_gates) WHERE keyed),
+           (SELECT count(*) FROM unnest(p_fronts) WHERE has_keys AND rank < _last_rank()),
+           bool_or(concurrency IS NOT NULL OR key_caps <> '{}' OR rate IS NOT NULL),
+           bool_or(keyed AND (concurrency IS NOT NULL OR key_caps <> '{}')),
+           bool_or(rate IS NOT NULL)
+    INTO v_set FROM unnest(p_gates) g
+    WHERE queue = p_fronts[1].queue OR tasks && ARRAY(SELECT task FROM unnest(p_fronts));
+    RETURN v_set;
+END $$;
+
 -- The room for a key at a gate that has `p_slots` free, or no cap on concurrency if that is null.
 -- The key is empty at a gate that is not keyed.
 CREATE FUNCTION _room(
     p_ns bigint, p_now float8, p_gate text, p_key text, p_slots bigint, p_rate bigint,
     p_window float8
 ) RETURNS TABLE (jobs integer, shut_until float8) LANGUAGE sql STABLE AS $$
-    SELECT least(p_slots, starts, 1 << 30)::integer,
+    SELECT greatest(least(p_slots, starts, _no_cap()), 0)::integer,
            CASE WHEN starts <= 0 OR starts = least(starts, p_slots) THEN frees_at END
     FROM (
         SELECT p_rate - coalesce(sum(claims), 0),
@@ -74,39 +93,68 @@ CREATE FUNCTION _keyed_lanes(
 ) LANGUAGE sql STABLE AS $$
     SELECT h.*, r.* FROM _heads_from(p_pair, p_rank, p_run_at, p_seq) h, LATERAL (
         SELECT array_agg((gate, true, jobs, shut_until)::room), min(jobs),
-               max(shut_until) FILTER (WHERE jobs <= 0)
+               max(shut_until) FILTER (WHERE jobs = 0)
         FROM _key_rooms(p_ns, p_now, p_gates, p_queue, p_task, h.key)
     ) AS r (rooms, jobs, shut_until)
     WHERE coalesce(r.jobs, 1) > 0 OR r.shut_until IS NOT NULL
     ORDER BY h.rank, h.run_at, h.seq LIMIT p_limit
 $$;
 
--- The lanes behind these fronts: up to `p_keys` from each pair in `keyed`, and then one as an edge.
--- A pair that a shared gate has shut gives one lane with no room, for all its keys.
+-- The lanes behind these fronts. A pair in `keyed` gives up to `p_keys`, but only `p_spare` more
+-- than its shared gates have room for, and then one as an edge. If they have none, it gives one
+-- lane with no room for all its keys.
 CREATE FUNCTION _lanes(
     p_ns bigint, p_now float8, p_fronts front[], p_gates gate[], p_keyed_tasks text[],
-    p_uncounted bigint[], p_keys integer
+    p_uncounted bigint[], p_keys integer, p_spare integer
 ) RETURNS SETOF lane LANGUAGE sql STABLE AS $$
     WITH shared AS MATERIALIZED (SELECT * FROM _shared_rooms(p_ns, p_now, p_gates, p_uncounted))
     SELECT f.pair, l.rank, l.run_at, l.seq, l.key, l.head, '{}'::room[] || s.rooms || l.rooms,
-           least(s.jobs, l.jobs, 1 << 30), coalesce(s.shut_until, l.shut_until), f.is_plain,
+           least(s.jobs, l.jobs, _no_cap()), coalesce(s.shut_until, l.shut_until), f.is_plain,
            l.is_edge
     FROM unnest(p_fronts) f, LATERAL (
-        SELECT array_agg((gate, false, jobs, shut_until)::room), coalesce(min(jobs), 1 << 30),
-               max(shut_until) FILTER (WHERE jobs <= 0)
+        SELECT array_agg((gate, false, jobs, shut_until)::room), coalesce(min(jobs), _no_cap()),
+               max(shut_until) FILTER (WHERE jobs = 0)
         FROM shared g
         WHERE (g.queue = f.queue OR f.task = ANY (g.tasks))
           AND (f.has_keys OR f.task <> ALL (p_keyed_tasks))
-    ) AS s (rooms, jobs, shut_until), LATERAL (
-        SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) > least(p_keys, s.jobs) AS is_edge
+    ) AS s (rooms, jobs, shut_until),
+    LATERAL (SELECT least(p_keys, s.jobs + p_spare)) AS page (keys), LATERAL (
+        SELECT *, row_number() OVER (ROWS UNBOUNDED PRECEDING) > keys AS is_edge
         FROM _keyed_lanes(p_ns, p_now, p_gates, f.pair, f.queue, f.task, f.rank, f.run_at, f.seq,
-                          least(p_keys, s.jobs) + 1)
+                          keys + 1)
         WHERE f.has_keys AND s.jobs > 0
         UNION ALL
         SELECT f.rank, f.run_at, f.seq, '', NULL, NULL, NULL, NULL, false
-        WHERE NOT f.has_keys OR s.jobs <= 0
+        WHERE NOT f.has_keys OR s.jobs = 0
     ) l
 $$;
+
+-- The open lanes in order, up to an edge after `p_width` of them. Parks those that wait for a rate.
+CREATE FUNCTION _open_lanes(
+    p_request request, p_fronts front[], p_gates gate_set, p_uncounted bigint[], p_width integer,
+    p_spare integer, OUT o_lanes lane[], OUT o_all_plain boolean, OUT o_retry_at float8
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_keys integer := _share(p_width, greatest(p_gates.keyed_pairs, 1));
+    v_waiting lane[];
+    v_edge lane;
+BEGIN
+    SELECT array_agg(l ORDER BY rank, run_at, seq) FILTER (WHERE jobs > 0 OR is_edge),
+           array_agg(l) FILTER (WHERE jobs = 0 AND head IS NOT NULL),
+           bool_and(is_plain) FILTER (WHERE jobs > 0 OR is_edge) IS NOT FALSE,
+           min(_retry_at(p_request.now, shut_until)) FILTER (WHERE jobs = 0)
+    INTO o_lanes, v_waiting, o_all_plain, o_retry_at
+    FROM _lanes(p_request.ns, p_request.now, p_fronts, p_gates.gates, p_gates.keyed_tasks,
+                p_uncounted, v_keys, p_spare) l;
+    IF v_waiting IS NOT NULL THEN
+        PERFORM _park(v_waiting);
+    END IF;
+    IF cardinality(o_lanes) > p_width THEN
+        v_edge := o_lanes[p_width + 1];
+        v_edge.is_edge := true;
+        o_lanes := o_lanes[:p_width] || v_edge;
+    END IF;
+END $$;
 
 -- Counts these jobs against their gates' rates, and clears away some claims that no longer count.
 CREATE FUNCTION _spend(p_ns bigint, p_now float8, p_gates gate[], p_jobs candidate[])
