@@ -98,7 +98,10 @@ DECLARE
     v_updates integer := cardinality(p_versions);
     v_locked record := _lock_jobs(p_ns, p_ids);
     v_gone status[] := v_locked.o_rows[:v_updates];
-    v_body record;
+    v_placed status[];
+    v_is_stale boolean;
+    v_new_bodies integer[];
+    v_at integer;
 BEGIN
     IF cardinality(p_ids) > v_updates THEN
         PERFORM _watch(p_ns, v_locked.o_rows[v_updates + 1:], v_locked.o_addresses[v_updates + 1:]);
@@ -106,26 +109,32 @@ BEGIN
     IF v_updates = 0 THEN
         RETURN;
     END IF;
-    PERFORM _conflict('A job has changed')
-    FROM unnest(v_gone) WITH ORDINALITY s WHERE version <> p_versions[ordinality];
 
-    FOR v_body IN
-        SELECT seq, ordinality AS i FROM unnest(v_gone) WITH ORDINALITY s
-        WHERE p_args[ordinality] <> ''
-           OR p_options[ordinality] IS DISTINCT FROM (SELECT options FROM job WHERE seq = s.seq)
-    LOOP
-        UPDATE job SET options = p_options[v_body.i],
-                       args = coalesce(nullif(p_args[v_body.i], ''), args)
-        WHERE seq = v_body.seq;
+    SELECT array_agg((
+               (was).seq, p_ns, (was).pair, version + 1, run_at, started_at, ended_at, (was).rank,
+               coalesce(nullif(length(args), 0), (was).size), (was).watched OR watch, state, key,
+               worker, ledger, result)::status),
+           bool_or(version <> (was).version),
+           array_agg(place) FILTER (WHERE args <> '' OR options IS DISTINCT FROM (
+               SELECT options FROM job WHERE seq = (was).seq))
+    INTO v_placed, v_is_stale, v_new_bodies
+    FROM (SELECT generate_series(1, v_updates) AS place, unnest(v_gone) AS was,
+                 unnest(p_versions) AS version, unnest(p_watch) AS watch,
+                 unnest(p_states) AS state, unnest(p_run_ats) AS run_at, unnest(p_keys) AS key,
+                 unnest(p_options) AS options, unnest(p_ledgers) AS ledger,
+                 unnest(p_results) AS result, unnest(p_workers) AS worker,
+                 unnest(p_started_ats) AS started_at, unnest(p_ended_ats) AS ended_at,
+                 unnest(p_args) AS args) AS new;
+    IF v_is_stale THEN
+        PERFORM _conflict('A job has changed');
+    END IF;
+
+    FOREACH v_at IN ARRAY coalesce(v_new_bodies, '{}') LOOP
+        UPDATE job SET options = p_options[v_at], args = coalesce(nullif(p_args[v_at], ''), args)
+        WHERE seq = v_placed[v_at].seq;
     END LOOP;
-
     PERFORM _remove(v_gone, v_locked.o_addresses);
-    PERFORM _shift(p_ns, v_gone, ARRAY(
-        SELECT (seq, ns, pair, version + 1, p_run_ats[i], p_started_ats[i], p_ended_ats[i], rank,
-                coalesce(nullif(length(p_args[i]), 0), size), watched OR p_watch[i], p_states[i],
-                p_keys[i], p_workers[i], p_ledgers[i], p_results[i])::status
-        FROM (SELECT *, ordinality AS i FROM unnest(v_gone) WITH ORDINALITY) s
-    ), true);
+    PERFORM _shift(p_ns, v_gone, v_placed, true);
 END $$;
 
 CREATE FUNCTION add_edges(
