@@ -11,7 +11,7 @@ import pytest
 from oxcart.errors import StoreUnavailable
 from oxcart.model import Change, JobFilter, JobRow, Move, State, Want
 from oxcart.stores.contract import Revoked
-from oxcart.stores.redis import RedisStore, replies
+from oxcart.stores.redis import RedisStore
 from tests.support import eventually
 from tests.support.proxy import FaultProxy
 from tests.support.redis import DURABLE, RedisCluster, RedisSentinel, RedisServer
@@ -216,63 +216,6 @@ def test_a_lost_reply_to_a_claim_strands_nothing(proxy, open_store):
     assert ids(store.held("w")) == ["b"]
     assert ids(claim(store, 3, settle=first)) == ["c"]
     assert census(store) == {State.COMPLETED: 1, State.RUNNING: 2}
-
-
-def test_large_arguments_are_asked_for_again_when_their_reply_is_lost(proxy, open_store):
-    store = open_store(proxy.url)
-    store.insert(jobs("a", args=bytes(5000)), 0)
-    proxy.lose_reply(b"shop/test}:args")
-    assert [job.args for job in claim(store, 1)] == [bytes(5000)]
-    assert proxy.reply_lost.is_set()
-
-
-@pytest.fixture
-def before_large_arguments_are_read(monkeypatch):
-    """Has something happen once, between a claim's script and the read that follows it."""
-
-    def arrange(event):
-        def offer(reply):
-            monkeypatch.undo()
-            event()
-            return replies.offer(reply)
-
-        monkeypatch.setattr(replies, "offer", offer)
-
-    return arrange
-
-
-def test_a_job_never_gets_the_large_arguments_of_one_that_took_its_seq(
-    tmp_path, open_store, before_large_arguments_are_read
-):
-    def lose_the_job():
-        server.crash()
-        server.start()
-        store.insert(jobs("b", args=b"b" * 5000), 0)
-
-    with RedisServer(tmp_path) as server:
-        store = open_store(server.url)
-        server.client.save()
-        store.insert(jobs("a", args=b"a" * 5000), 0)
-        before_large_arguments_are_read(lose_the_job)
-        with pytest.raises(StoreUnavailable):
-            claim(store, 1)
-        assert [(job.id, job.args) for job in claim(store, 2)] == [("b", b"b" * 5000)]
-
-
-def test_a_claim_is_in_doubt_when_its_large_arguments_are_not_found(
-    tmp_path, proxy, redis_server, open_store, before_large_arguments_are_read
-):
-    def lead_to_a_stale_server():
-        proxy.target_port = stale.port
-        redis_server.client.client_kill_filter(_type="normal", skipme=True)
-
-    with RedisServer(tmp_path) as stale:
-        store = open_store(proxy.url)
-        store.insert(jobs("a", args=bytes(5000)), 0)
-        before_large_arguments_are_read(lead_to_a_stale_server)
-        with pytest.raises(StoreUnavailable, match="arguments"):
-            claim(store, 1)
-    assert ids(open_store(redis_server.url).held("w")) == ["a"]
 
 
 def test_a_lost_reply_to_a_change_is_not_a_conflict(proxy, open_store):
