@@ -111,20 +111,14 @@ BEGIN
     END IF;
 
     SELECT array_agg((
-               (was).seq, p_ns, (was).pair, version + 1, run_at, started_at, ended_at, (was).rank,
-               coalesce(nullif(length(args), 0), (was).size), (was).watched OR watch, state, key,
-               worker, ledger, result)::status),
-           bool_or(version <> (was).version),
-           array_agg(place) FILTER (WHERE args <> '' OR options IS DISTINCT FROM (
-               SELECT options FROM job WHERE seq = (was).seq))
+               seq, ns, pair, version + 1, p_run_ats[i], p_started_ats[i], p_ended_ats[i], rank,
+               coalesce(nullif(length(p_args[i]), 0), size), watched OR p_watch[i], p_states[i],
+               p_keys[i], p_workers[i], p_ledgers[i], p_results[i])::status),
+           bool_or(version <> p_versions[i]),
+           array_agg(i) FILTER (WHERE p_args[i] <> ''
+               OR p_options[i] IS DISTINCT FROM (SELECT options FROM job WHERE seq = s.seq))
     INTO v_placed, v_is_stale, v_new_bodies
-    FROM (SELECT generate_series(1, v_updates) AS place, unnest(v_gone) AS was,
-                 unnest(p_versions) AS version, unnest(p_watch) AS watch,
-                 unnest(p_states) AS state, unnest(p_run_ats) AS run_at, unnest(p_keys) AS key,
-                 unnest(p_options) AS options, unnest(p_ledgers) AS ledger,
-                 unnest(p_results) AS result, unnest(p_workers) AS worker,
-                 unnest(p_started_ats) AS started_at, unnest(p_ended_ats) AS ended_at,
-                 unnest(p_args) AS args) AS new;
+    FROM (SELECT *, ordinality AS i FROM unnest(v_gone) WITH ORDINALITY) s;
     IF v_is_stale THEN
         PERFORM _conflict('A job has changed');
     END IF;

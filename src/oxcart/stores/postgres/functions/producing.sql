@@ -116,17 +116,12 @@ BEGIN
         FROM placed GROUP BY pair;
     ELSE
         PERFORM _shift(p_ns, '{}', ARRAY(
-            SELECT (seq, p_ns, pair, seq << 16, run_at, started_at, ended_at, -priority,
-                    length(args), coalesce(watched, false), coalesce(state, 'queued'),
-                    coalesce(key, ''), worker, ledger, result)::status
-            FROM (SELECT unnest(v_seqs) AS seq, unnest(p_pairs) AS pair, unnest(p_ids) AS id,
-                         unnest(p_args) AS args, unnest(p_priorities) AS priority,
-                         unnest(p_run_ats) AS run_at, unnest(p_states) AS state,
-                         unnest(p_keys) AS key, unnest(p_ledgers) AS ledger,
-                         unnest(p_results) AS result, unnest(p_workers) AS worker,
-                         unnest(p_started_ats) AS started_at, unnest(p_ended_ats) AS ended_at,
-                         unnest(p_watched) AS watched) AS new
-            WHERE id NOT IN (SELECT unnest(v_taken))
+            SELECT (seq, p_ns, p_pairs[i], seq << 16, p_run_ats[i], p_started_ats[i],
+                    p_ended_ats[i], -p_priorities[i], length(p_args[i]),
+                    coalesce(p_watched[i], false), coalesce(p_states[i], 'queued'),
+                    coalesce(p_keys[i], ''), p_workers[i], p_ledgers[i], p_results[i])::status
+            FROM unnest(v_seqs) WITH ORDINALITY AS new (seq, i)
+            WHERE p_ids[i] NOT IN (SELECT unnest(v_taken))
         ), false);
     END IF;
     PERFORM _hint(p_ns, p_topics);

@@ -1,7 +1,4 @@
 -- Recording where a worker's jobs go next.
---
--- Arrays of text and bytes are copied to variables, which are indexed. A subscript of a parameter
--- would walk it from the start.
 
 -- Completions arrive sorted by seq, and their seqs as runs, each of which takes one index scan.
 -- A run goes from a seq in `p_firsts` to one in `p_lasts`, and has that many moves before it.
@@ -13,7 +10,6 @@ CREATE FUNCTION _complete(
     p_started_ats float8[], p_ended_ats float8[], p_results bytea[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    v_results bytea[] := p_results;
     v_watched bigint[];
 BEGIN
     WITH gone AS (
@@ -28,7 +24,7 @@ BEGIN
     ), placed AS (
         INSERT INTO completed
         SELECT seq, p_ns, pair, version + 1, run_at, p_started_ats[i], p_ended_ats[i], rank, size,
-               watched, 'completed', key, p_worker, ledger, v_results[i]
+               watched, 'completed', key, p_worker, ledger, p_results[i]
         FROM gone
     ), logged AS (
         INSERT INTO endings
@@ -65,9 +61,6 @@ CREATE FUNCTION move_jobs(
     p_follow_ups bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    v_states text[] := p_states;
-    v_ledgers bytea[] := p_ledgers;
-    v_results bytea[] := p_results;
     v_gone status[];
     v_placed status[];
 BEGIN
@@ -81,8 +74,8 @@ BEGIN
     )
     SELECT array_agg(was), array_agg((
         seq, ns, pair, version + 1, coalesce(p_run_ats[i], run_at), p_started_ats[i],
-        p_ended_ats[i], rank, size, watched, v_states[i], coalesce(p_keys[i], key), worker,
-        coalesce(v_ledgers[i], ledger), v_results[i])::status)
+        p_ended_ats[i], rank, size, watched, p_states[i], coalesce(p_keys[i], key), worker,
+        coalesce(p_ledgers[i], ledger), p_results[i])::status)
     INTO v_gone, v_placed FROM gone;
     PERFORM _shift(p_ns, v_gone, v_placed, true);
 END $$;
