@@ -59,7 +59,7 @@ class Context:
     terms: Terms = NO_TERMS
     started = 0.0
     deadline = math.inf
-    """Both on the monotonic clock."""
+    """Both on the runner's clock."""
     in_handler = False
     abort_reason: AbortReason | None = None
     last_progress = (-1.0, "")

@@ -88,6 +88,9 @@ class Operations:
         New jobs are kept (`hold`), recorded as cancelled (`skip`) or refused (`reject`).
         """
         kind, names, usual_mode = self._pausable(queue, task, schedule, webhook)
+        if task and (name := _name("task", task)) not in self.engine.registry.tasks:
+            # One name holds them all, and there may be no worker to name the rest at the resume.
+            names = (name,)
         set_pause(self.engine.store, kind, names, pause_mode("mode", mode or usual_mode))
 
     def resume(
@@ -118,8 +121,7 @@ class Operations:
 
     def recover(self) -> int:
         """Take back the jobs of dead workers now, and return how many. Workers do this too."""
-        now = self.engine.store.now()
-        return recovery.sweep(self.engine, lambda worker: now - worker.beat_at > worker.lease)
+        return recovery.sweep_once(self.engine)
 
     def close(self) -> None:
         """Release connections. The app opens them again if it is used."""
@@ -140,8 +142,8 @@ class Operations:
         began, ended = time.monotonic(), threading.Event()
         stop_listening = self.engine.store.listen("ends", ended.set)
         try:
-            is_idle = self.is_idle()
-            while not is_idle and not given_up.is_set():
+            is_done = self.is_idle()
+            while not is_done and not given_up.is_set():
                 left = JOIN_POLL if limit is None else began + limit - time.monotonic()
                 if left <= 0:
                     raise WaitTimeout(f"The app still has work after {limit:g} s")
@@ -150,7 +152,7 @@ class Operations:
                 ended.clear()
                 # A wait that has begun outlasts an outage, as one for a result does.
                 with contextlib.suppress(StoreUnavailable):
-                    is_idle = self.is_idle()
+                    is_done = self.is_idle()
         finally:
             stop_listening()
 

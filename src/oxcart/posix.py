@@ -34,18 +34,20 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def kill_tree(root: int) -> None:
-    """Kill a process and, where there is a /proc to list them, its descendants."""
-    children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+def exists(pid: int) -> bool:
+    """Whether this user has such a process or, for a negative `pid`, such a process group."""
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def kill_group(leader: int, is_reaped: bool) -> None:
+    # The id of a reaped leader passes to a stranger only once its whole group is gone.
+    if not (is_reaped and exists(leader)):
         with contextlib.suppress(OSError):
-            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.parent.name))
-    doomed = [root]
-    for pid in doomed:
-        doomed += children.get(pid, ())
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
+            os.killpg(leader, signal.SIGKILL)
 
 
 def roomy_pipe() -> tuple[int, int]:

@@ -109,7 +109,9 @@ class Task(Generic[P, R_co]):
             yield
         finally:
             CURRENT.reset(token)
+            if outer := CURRENT.get(None):
+                outer.subprocesses = [*outer.subprocesses, *context.subprocesses]
         # Inside a job, they belong to the job's own success.
-        if outer := CURRENT.get(None):
+        if outer:
             for follow_up in context.follow_ups:
                 outer.follow_up(follow_up)

@@ -24,3 +24,15 @@ def test_a_step_of_the_stores_clock_costs_no_worker_its_lease():
             latch.open()
             job.result(WAIT)
         assert outcomes(job) == ["completed"]
+
+
+def test_recover_takes_nothing_from_a_live_worker_after_a_step_of_the_clock():
+    skipped, latch = 0, Latch()
+    with closing(App("shop", store=MemoryStore(clock=lambda: time.time() + skipped))) as app:
+        job = app.task(latch.hold, timeout=None).enqueue()
+        with app.worker(lease=4):
+            latch.wait_until_reached()
+            skipped = 600
+            assert app.recover() == 0
+            latch.open()
+            job.result(WAIT)

@@ -140,17 +140,27 @@ def test_all_that_a_timed_out_handler_started_is_dead_before_its_retry(project):
 
 def test_a_timed_out_async_job_loses_its_subprocesses_and_its_neighbour_does_not(project):
     shop = project.create("""
+        from subprocess import PIPE
+
+        @app.task
+        async def start(way):
+            script = "sleep 600 & echo $!" + ("" if way == "shell exits" else "; wait")
+            if way == "exec":
+                return await asyncio.create_subprocess_exec("sh", "-c", script, stdout=PIPE)
+            return await asyncio.create_subprocess_shell(script, stdout=PIPE)
+
         @app.task(timeout=1.5, retry=Retry(attempts=2, delay=0))
-        async def convert(in_shell):
+        async def convert(way):
             if context().attempt == 2:
                 return
-            script, options = "sleep 600 & echo $!; wait", {"stdout": subprocess.PIPE}
-            if in_shell:
-                child = await asyncio.create_subprocess_shell(script, **options)
-            else:
-                child = await asyncio.create_subprocess_exec("sh", "-c", script, **options)
+            child = await (start if way == "direct call" else start.__wrapped__)(way)
             note("started", pids=[child.pid, int(await child.stdout.readline())])
-            await child.wait()
+            try:
+                await child.communicate()
+            finally:
+                if way == "tidy":
+                    child.terminate()
+                    await asyncio.sleep(0.1)
 
         @app.task
         async def neighbour():
@@ -160,11 +170,12 @@ def test_a_timed_out_async_job_loses_its_subprocesses_and_its_neighbour_does_not
     """)
     project.worker()
     shop.neighbour.enqueue()
-    jobs = [shop.convert.enqueue(in_shell) for in_shell in (True, False)]
+    ways = "shell", "exec", "shell exits", "direct call", "tidy"
+    jobs = [shop.convert.enqueue(way) for way in ways]
     results(jobs)
-    assert [outcomes(job) for job in jobs] == [["timed_out", "completed"]] * 2
+    assert [outcomes(job) for job in jobs] == [["timed_out", "completed"]] * 5
     pids = [pid for note in project.notes("started") for pid in note.pids]
-    assert len(pids) == 4
+    assert len(pids) == 10
     eventually(lambda: not any(map(is_alive, pids)))
     assert is_alive(project.notes("neighbour")[0].pids[0])
 

@@ -126,6 +126,17 @@ def test_an_app_that_lacks_the_task_pauses_it_as_its_workers_declare(shared_url)
             with pytest.raises(Paused):
                 new.enqueue()
         assert job.info().state == State.QUEUED
+        assert stranger.resume(task="new")
+        assert stranger.stats().pauses == []
+
+
+def test_an_app_that_declares_a_task_pauses_it_in_its_own_mode(shared_url):
+    with closing(App("shop", shared_url)) as old, closing(App("shop", shared_url)) as new:
+        old.task(lambda: None, name="mail", when_paused="skip")
+        mail = new.task(lambda: None, name="mail")
+        with old.worker():
+            new.pause(task=mail)
+            assert mail.enqueue().info().state == State.QUEUED
 
 
 def test_a_skipped_job_counts_as_cancelled_and_holds_no_unique_key(url):

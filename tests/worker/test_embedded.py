@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing
 import os
 import threading
 from contextlib import closing
@@ -249,3 +250,40 @@ def test_many_workers_leave_no_descriptor_thread_or_process_behind(project, url)
         work(**options)
     shop.app.close()
     eventually(lambda: all(map(int.__le__, census(), before)), timeout=10, every=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_of_a_job_can_report_its_progress(app):
+    @app.task
+    def forking():
+        report = oxcart.context().progress
+        child = multiprocessing.get_context("fork").Process(target=report, args=[0.5, "half"])
+        child.start()
+        child.join()
+
+    with app.worker():
+        job = forking.enqueue()
+        job.result(30)
+    assert job.info().progress == (0.5, "half")
+
+
+def test_the_task_factory_of_the_host_is_left_out_of_starting_jobs(app):
+    """An eager one would nest each job's start inside that of the last."""
+    made = []
+
+    def factory(loop, coroutine, **options):
+        made.append(coroutine.__name__)
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    @app.task
+    async def nap():
+        await asyncio.sleep(0)
+
+    async def host():
+        async with app.worker():
+            asyncio.get_running_loop().set_task_factory(factory)
+            await nap.aenqueue()
+            await app.ajoin(30)
+            assert made == []
+
+    asyncio.run(host())

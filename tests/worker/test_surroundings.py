@@ -202,3 +202,19 @@ def test_the_variables_of_the_host_do_not_reach_its_jobs(project):
             return [await (await task.aenqueue()).aresult(timeout=30) for task in shop.TASKS]
 
     assert asyncio.run(host()) == [None] * 4
+
+
+@pytest.mark.parametrize("lifespan", ["None", "contextlib.AsyncExitStack"])
+def test_context_variables_that_were_set_at_import_reach_every_kind_of_job(project, lifespan):
+    shop = project.create(f"""
+        import contextvars
+
+        app = App("shop", lifespan={lifespan})
+        region = contextvars.ContextVar("region", default="lost")
+        region.set("eu")
+
+        in_process = app.task(lambda: region.get(), name="in_process")
+        in_thread = app.task(lambda: region.get(), name="in_thread", executor="thread")
+    """)
+    project.worker()
+    assert results([shop.in_process.enqueue(), shop.in_thread.enqueue()]) == ["eu", "eu"]

@@ -23,7 +23,7 @@ from oxcart.engine.controls import Pauses
 from oxcart.engine.definition import Definition, TaskOptions
 from oxcart.engine.discovery import Discovery
 from oxcart.engine.prepared import MERGERS
-from oxcart.engine.presence import PauseTerms, merged_pause_terms
+from oxcart.engine.presence import PauseTerms, live_presences
 from oxcart.engine.registry import Registry
 from oxcart.engine.waiting import Waiter
 from oxcart.errors import UsageError
@@ -119,7 +119,17 @@ class Engine:
         return definition
 
     def pause_terms(self) -> PauseTerms:
-        return merged_pause_terms(self.registry.pause_terms(), self.store.workers())
+        """Live workers speak for the tasks and queues that this process has not declared."""
+        terms, tasks, queues = (
+            self.registry.pause_terms(),
+            self.registry.tasks,
+            self.registry.queues,
+        )
+        for theirs in (worker.pause_terms for worker in live_presences(self.store)):
+            terms.names |= {k: v for k, v in theirs.names.items() if k not in tasks}
+            terms.task_modes |= {k: v for k, v in theirs.task_modes.items() if k not in tasks}
+            terms.queue_modes |= {k: v for k, v in theirs.queue_modes.items() if k not in queues}
+        return terms
 
     def before_blocking(self, call: str) -> None:
         for guard in list(self.wait_guards):

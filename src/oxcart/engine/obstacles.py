@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from oxcart.engine.controls import Controls
-from oxcart.engine.presence import PauseTerms, Presence, is_alive, read_presence
+from oxcart.engine.presence import PauseTerms, Presence, live_presences
 from oxcart.model import ENDED, Gate, JobFilter, JobRow, State
 from oxcart.policy.ledger import Ledger
 from oxcart.policy.parents import BATCH_TASK, TWIN
@@ -117,8 +117,7 @@ class Obstacles:
 
     @cached_property
     def _workers(self) -> list[Presence]:
-        workers = [(worker, read_presence(worker)) for worker in self._store.workers()]
-        return [p for w, p in workers if is_alive(w, p, self.now) and not p.stopping]
+        return [worker for worker in live_presences(self._store) if not worker.stopping]
 
     @cached_property
     def _gates(self) -> list[Gate]:

@@ -1,13 +1,12 @@
 """What a worker says of itself with each heartbeat."""
 
-from collections.abc import Iterable
-
 import msgspec
 from msgspec import Struct, field
 
 from oxcart import posix
 from oxcart.engine.definition import PauseMode
 from oxcart.model import Gate, WorkerRow
+from oxcart.stores.contract import Store
 
 
 class RunnerInfo(Struct, frozen=True):
@@ -59,18 +58,17 @@ class Presence(Struct, kw_only=True):
 _decode = msgspec.json.Decoder(Presence).decode
 
 
+def beat_interval(lease: float) -> float:
+    return min(1.0, lease / 5)
+
+
 def read_presence(worker: WorkerRow) -> Presence:
     return _decode(worker.info)
 
 
-def merged_pause_terms(own: PauseTerms, workers: Iterable[WorkerRow]) -> PauseTerms:
-    """Workers speak for the tasks and queues that this process has not declared."""
-    merged = PauseTerms()
-    for terms in (*(read_presence(worker).pause_terms for worker in workers), own):
-        merged.names |= terms.names
-        merged.task_modes |= terms.task_modes
-        merged.queue_modes |= terms.queue_modes
-    return merged
+def live_presences(store: Store) -> list[Presence]:
+    now, workers = store.now(), [(worker, read_presence(worker)) for worker in store.workers()]
+    return [presence for worker, presence in workers if is_alive(worker, presence, now)]
 
 
 def is_alive(worker: WorkerRow, presence: Presence, now: float) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oxcart import events, posix
 from oxcart.engine.controls import until_no_conflict, version_of
-from oxcart.engine.presence import read_presence
+from oxcart.engine.presence import beat_interval, read_presence
 from oxcart.engine.resolver import report_ended
 from oxcart.model import Change, JobRow, State, WorkerRow
 from oxcart.policy import outcomes
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("oxcart")
 
 RECOVERIES = "recoveries"
+BEATS_AWAITED = 2.5
 
 
 def sweep(engine: Engine, is_silent: Callable[[WorkerRow], bool]) -> int:
@@ -39,6 +41,21 @@ def sweep(engine: Engine, is_silent: Callable[[WorkerRow], bool]) -> int:
                 with contextlib.suppress(OSError):
                     Path(lock).unlink()
     return recovered
+
+
+def sweep_once(engine: Engine) -> int:
+    """A sweep by someone who has not been watching the workers."""
+    now, workers = engine.store.now(), engine.store.workers()
+    overdue = [
+        worker
+        for worker in workers
+        if now - worker.beat_at > worker.lease
+        and not posix.holders_are_dead(read_presence(worker).lock)
+    ]
+    # After an outage or a step of the store's clock every beat looks old, until the next one.
+    time.sleep(max((BEATS_AWAITED * beat_interval(w.lease) for w in overdue), default=0))
+    beats = {(worker.id, worker.beat_at) for worker in overdue}
+    return sweep(engine, lambda worker: (worker.id, worker.beat_at) in beats)
 
 
 def recoveries(store: Store) -> int:

@@ -105,6 +105,7 @@ def _look_at(engine: Engine, notices: list[Mail]) -> bool:
         edges = store.children(ids, EDGE_PAGE, after, only_open=True)
         rows = store.read(list({*ids, *(edge.child for edge in edges)}), bare=True)
         jobs = {id: rows[id] for id in ids if id in rows}
+        # If one that expires is also a child here, the change below conflicts and is made again.
         has_cascaded |= _expire(engine, jobs)
         change = Change()
         ended, revived = _tell_children(rows, edges, store.now(), change)

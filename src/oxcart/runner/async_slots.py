@@ -20,6 +20,7 @@ from oxcart.runner.slots import Slots
 
 BREATH = 0.001
 """For how long jobs that never await may keep the loop from its other work."""
+MANY_IN_A_BREATH = 50
 GATHER = 0.002
 """How long an outcome may wait for others to share its report. A busy loop repeats the wait."""
 MOST_GATHERS = 5
@@ -64,7 +65,8 @@ class AsyncSlots(Slots):
     def _start_pump(self) -> None:
         if not self._is_pumping and self._could_start_more():
             self._is_pumping = True
-            task = self._loop.create_task(self._pump())
+            # The loop's own factory may be an eager one, which would nest each pump in the last.
+            task = asyncio.Task(self._pump(), loop=self._loop)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -73,6 +75,7 @@ class AsyncSlots(Slots):
         fresh_variables, finish = self._variables.copy, self._done.append
         task, breathe_at = asyncio.current_task(), monotonic() + BREATH
         assert task is not None
+        unsent_before = len(self._done)
         while drawn or self._draw():
             context, variables = drawn.popleft(), fresh_variables()
             cells[Deadlines.EXECUTING + 1] = context.claim.seq
@@ -88,8 +91,10 @@ class AsyncSlots(Slots):
             self._is_pumping, cells[Deadlines.EXECUTING] = False, math.inf
             return self.flush()
         self._hand_over()
-        # With plenty left to run, fewer and larger reports cost the supervisor and the store less.
-        if len(self._done) >= len(self.pending) / 2:
+        # Instant jobs cost less to run than to report, so while plenty are left they share larger
+        # reports. The price is that a crash reruns a few more milliseconds of them.
+        were_instant = len(self._done) - unsent_before >= MANY_IN_A_BREATH
+        if not were_instant or len(self._done) >= len(self.pending) / 2:
             self.flush()
 
     async def _stay_with(

@@ -53,7 +53,7 @@ class Attempts:
         self.state: Any = None
         self.closers: list[Callable[[], Awaitable[object]]] = []
         self.on_error: Callable[[BaseException], None] | None = None
-        """Is given what each failed attempt raised."""
+        """Is given the exception that each attempt ends with, if it ends with one."""
         self.engine = engine
         self.report = report
         self._clock = clock
@@ -193,8 +193,7 @@ class Attempts:
             code = error.code if isinstance(error, SystemExit) else 1
             os._exit(code if isinstance(code, int) else int(code is not None))
         for process in context.subprocesses if context.abort_reason else ():
-            if process.get_returncode() is None:
-                posix.kill_tree(process.get_pid())
+            posix.kill_group(process.get_pid(), is_reaped=process.get_returncode() is not None)
         if self.on_error:
             self.on_error(error)
         return self._move_after(context, error, retryable)

@@ -32,15 +32,20 @@ class ByValue:
 class ByReference:
     """For both ends of pipes within one process, which need only say where a message is."""
 
-    def __init__(self) -> None:
+    def __init__(self, kinds: Any) -> None:
+        self._by_value = ByValue(kinds | int)
+        self._pid = os.getpid()
         self._on_the_way: dict[int, object] = {}
 
     def pack(self, message: object) -> bytes:
+        if os.getpid() != self._pid:
+            return self._by_value.pack(message)  # A job has forked.
         self._on_the_way[id(message)] = message
-        return id(message).to_bytes(8)
+        return self._by_value.pack(id(message))
 
     def unpack(self, data: memoryview) -> Any:
-        return self._on_the_way.pop(int.from_bytes(data))
+        found = self._by_value.unpack(data)
+        return self._on_the_way.pop(found) if isinstance(found, int) else found
 
 
 def _frame(body: bytes) -> bytes:

@@ -15,7 +15,7 @@ from oxcart.modules import import_file
 from oxcart.runner.attempts import NOT_IMPORTABLE, Attempts
 from oxcart.runner.channel import BlockingWriter, ByValue, Reader
 from oxcart.runner.failures import explanation_of
-from oxcart.runner.messages import Boot, Failed, Order
+from oxcart.runner.messages import Boot, Order, RunnerError
 
 
 def run(lifeline: int) -> NoReturn:
@@ -28,7 +28,7 @@ def run(lifeline: int) -> NoReturn:
         _serve(boot, Reader(boot.fds.orders, packing), reports)
     except BaseException as error:
         status = 1
-        reports.send(Failed(explanation_of(error)))
+        reports.send(RunnerError(explanation_of(error)))
     finally:
         _exit(status)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from oxcart import posix
 from oxcart.errors import ConfigurationError
 from oxcart.jobcontext import CURRENT, Context
 from oxcart.model import Move
@@ -18,18 +19,20 @@ RunOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
 class _Loop(uvloop.Loop):
-    """Notes which job starts each subprocess, so that an abort of that job can kill it."""
+    """Gives each subprocess of a job its own process group, for an abort of that job to kill."""
 
-    async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
-        return _noted(*await super().subprocess_exec(*args, **kwargs))
+    async def subprocess_exec(self, *args: Any, **options: Any) -> Any:
+        return await _start_for_job(super().subprocess_exec, args, options)
 
-    async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
-        return _noted(*await super().subprocess_shell(*args, **kwargs))
+    async def subprocess_shell(self, *args: Any, **options: Any) -> Any:
+        return await _start_for_job(super().subprocess_shell, args, options)
 
 
-def _noted(process: Any, protocol: T) -> tuple[object, T]:
-    if job := CURRENT.get(None):
-        job.subprocesses = [*(p for p in job.subprocesses if p.get_returncode() is None), process]
+async def _start_for_job(start: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if (job := CURRENT.get(None)) is None:
+        return await start(*args, **options)
+    process, protocol = await start(*args, **{"start_new_session": True, **options})
+    job.subprocesses = [*(p for p in job.subprocesses if posix.exists(-p.get_pid())), process]
     return process, protocol
 
 
@@ -40,7 +43,7 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 def run_to_end(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T]) -> T:
-    task = loop.create_task(main, context=contextvars.Context())
+    task = loop.create_task(main)
     while not task.done():
         # A task that a handler started can throw these out through the loop. They are its own.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
@@ -85,7 +88,7 @@ async def lifespan(attempts: Attempts, manager: Any) -> AsyncIterator[contextvar
 
 @contextlib.contextmanager
 def held_lifespan(
-    attempts: Attempts, manager: Any, run_on_loop: RunOnLoop
+    attempts: Attempts, manager: Any, run_on_loop: RunOnLoop, outer: contextvars.Context
 ) -> Iterator[contextvars.Context]:
     """`lifespan`, for a caller outside the loop. One task enters and leaves it, as anyio needs."""
     is_over = asyncio.Event()
@@ -97,7 +100,7 @@ def held_lifespan(
 
     async def enter() -> tuple[asyncio.Task[None], contextvars.Context]:
         entered = asyncio.get_running_loop().create_future()
-        holding = asyncio.create_task(hold(entered), context=contextvars.Context())
+        holding = asyncio.create_task(hold(entered), context=outer)
         await asyncio.wait([entered, holding], return_when=asyncio.FIRST_COMPLETED)
         if holding.done():
             holding.result()

@@ -85,7 +85,7 @@ class Ready(_Message):
     pid: int
 
 
-class Failed(_Message):
+class RunnerError(_Message):
     """The runner could not start, or could not leave its lifespan."""
 
     error: str
@@ -124,4 +124,6 @@ class Gone(_Message):
     """Stands for the end of the pipe, which a fork of the host could keep open."""
 
 
-Report = Gone | Ready | Failed | Started | Progressed | Finished | Aborted | Dropped | OverMemory
+Report = (
+    Gone | Ready | RunnerError | Started | Progressed | Finished | Aborted | Dropped | OverMemory
+)

@@ -145,5 +145,6 @@ class SoloRunner:
         else:
             from oxcart.runner.loops import held_lifespan
 
-            with held_lifespan(self._attempts, manager, self._run_on_loop) as variables:
+            outer = contextvars.copy_context()
+            with held_lifespan(self._attempts, manager, self._run_on_loop, outer) as variables:
                 yield variables

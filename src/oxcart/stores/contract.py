@@ -11,6 +11,7 @@ leaves a `watched` job ended, the store adds a notice for it to the inbox, in th
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Literal
 
 from oxcart.errors import OxcartError
@@ -62,6 +63,9 @@ class Store(ABC):
 
     shared: bool = True
     """Whether other processes can reach the same data. If not, runners call through the worker."""
+
+    path: Path | None = None
+    """The file or folder on this host that keeps the data from one run to the next, if any."""
 
     @abstractmethod
     def describe(self) -> str:

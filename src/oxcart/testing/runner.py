@@ -35,7 +35,9 @@ class InlineRunner:
     @contextlib.contextmanager
     def inside(self, lifespan: Callable[[], Any] | None) -> Iterator[None]:
         manager = (lifespan or contextlib.nullcontext)()
-        with held_lifespan(self._attempts, manager, self._run_on_loop) as self._variables:
+        # As in a real worker, jobs see none of their producer's variables but those propagated.
+        outer = contextvars.Context()
+        with held_lifespan(self._attempts, manager, self._run_on_loop, outer) as self._variables:
             yield
 
     def run(self, claim: Claim) -> tuple[Move, BaseException | None]:

@@ -72,7 +72,7 @@ class Lending(Chore):
             elif may_recall and endpoints[id].is_silent(now) and limit.is_in_the_way(running, id):
                 # The oldest are left to time out, and so to count against the endpoint's breaker.
                 held = sorted((row.started_at, row.id) for row in rows if row.key == id)
-                self.worker.hand_back({job for _, job in held[limit.base :]})
+                self.worker.stop_jobs({job for _, job in held[limit.base :]})
         if not endpoints:
             del self._answers[task]
         return limit.caps(running, answering)

@@ -88,7 +88,7 @@ class Collector:
         match report:
             case messages.Ready(pid):
                 self._pool.note_ready(runner, pid)
-            case messages.Failed(error):
+            case messages.RunnerError(error):
                 runner.problem = error
             case messages.Dropped(executor):
                 runner.workloads[executor].is_dropping = False

@@ -88,7 +88,7 @@ class Dispatcher:
         self._hand_back_suspects()
 
     def stop_jobs(self, ids: Collection[str]) -> None:
-        """Stop those of these jobs that are here, and queue them again uncharged."""
+        """Stop those of these jobs that are here, as a shutdown would."""
         for runner in self._pool.runners:
             _abort(runner, ids, "shutdown")
 

@@ -12,9 +12,9 @@ from oxcart.engine.recovery import count_recoveries
 from oxcart.errors import StoreError
 from oxcart.model import Exchanged, Offer, Want
 from oxcart.policy.outcomes import claim_of
-from oxcart.worker import reports
 from oxcart.worker.breakers import Breakers
 from oxcart.worker.chores.chore import Chore, WorkerView
+from oxcart.worker.outcome_events import emit_outcomes
 from oxcart.worker.sources import Source
 from oxcart.worker.unsettled import Unsettled
 
@@ -122,7 +122,7 @@ class Exchanger:
             self._dispatch(wants, exchanged)
             self.is_in_doubt = False
         finally:
-            reports.report(self._engine.bus, claims, moves)
+            emit_outcomes(self._engine.bus, claims, moves)
             for chore in self._chores:
                 chore.notice(exchanged, claims, moves)
 

@@ -10,7 +10,7 @@ from time import monotonic
 import msgspec
 
 from oxcart import posix
-from oxcart.engine.presence import Presence
+from oxcart.engine.presence import Presence, beat_interval
 from oxcart.errors import StoreError
 from oxcart.stores.contract import Revoked, Store
 
@@ -89,7 +89,7 @@ class Lease:
 
     def _renew(self) -> None:
         while True:
-            self._beat_now.wait(min(1.0, self.length / 5))
+            self._beat_now.wait(beat_interval(self.length))
             self._beat_now.clear()
             if self._is_over:
                 return

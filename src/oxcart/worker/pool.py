@@ -142,7 +142,7 @@ class Pool:
     def _start(self, kind: Kind) -> RunnerHandle:
         engine, options, served = self._engine, self._options, self._selector.served
         if options.embedded and kind is SHARED:
-            packing = ByReference()
+            packing = ByReference(Report)
             here = partial(OwnProcess, engine, packing, self._loop)
             return RunnerHandle(kind, self._unsettled, packing, here)
         tasks = sorted(task for executor in kind for task in served.get(executor, ()))

@@ -22,7 +22,7 @@ from oxcart.modules import module_file, module_name
 from oxcart.runner.attempts import Attempts
 from oxcart.runner.channel import BlockingWriter, Packing, Reader
 from oxcart.runner.failures import explanation_of
-from oxcart.runner.messages import Boot, Descriptors, Failed, Gone
+from oxcart.runner.messages import Boot, Descriptors, Gone, RunnerError
 
 if TYPE_CHECKING:
     import asyncio
@@ -119,7 +119,7 @@ class OwnProcess:
             try:
                 await shared.serve(Attempts(engine, reports.send), Reader(fds.orders, packing), fds)
             except Exception as error:
-                reports.send(Failed(explanation_of(error)))
+                reports.send(RunnerError(explanation_of(error)))
             finally:
                 reports.send(Gone())
                 reports.close()

@@ -149,7 +149,7 @@ class Supervisor:
             self.is_ready.set()
             self.lease.beat_soon()
             log.info("Worker %s is ready", self.lease.worker_id)
-        may_start_jobs = self.lease.is_fresh and not status.is_stopping
+        may_start_jobs = self.lease.is_fresh and not (self.lease.is_revoked or status.is_stopping)
         self._dispatcher.is_open = may_start_jobs and self.is_ready.is_set()
         if may_start_jobs:
             self._dispatcher.take_back_stale(now)

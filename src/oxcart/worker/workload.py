@@ -40,7 +40,7 @@ class Workload:
         self.is_dropping = False
         """Jobs were taken back, and the runner has not yet said that it forgot them."""
         self.pace = Pace()
-        self.tickets, self._ticket_slot = os.pipe()
+        self.tickets, self._ticket_writer = os.pipe()
         os.set_blocking(self.tickets, False)
         self._issued = self._started_by_then = 0
         self._patience = PATIENCE
@@ -57,7 +57,7 @@ class Workload:
 
     def issue(self, claims: Sequence[Claim], now: float) -> None:
         self.jobs.update({claim.id: claim for claim in claims})
-        os.write(self._ticket_slot, bytes(len(claims)))
+        os.write(self._ticket_writer, bytes(len(claims)))
         self._issued += len(claims)
         self._last_look = self._last_look or (now, self._issued)
 
@@ -97,7 +97,7 @@ class Workload:
 
     def close(self) -> None:
         os.close(self.tickets)
-        os.close(self._ticket_slot)
+        os.close(self._ticket_writer)
 
 
 class Pace:

@@ -32,8 +32,8 @@ class WorkerView:
     """Has the supervisor ask the store for news. Safe on any thread."""
     nudge: Callable[[], None]
     """Has the supervisor go round its loop. Safe on any thread."""
-    hand_back: Callable[[Collection[str]], None]
-    """Stops those of these jobs that this worker holds, and queues them again uncharged."""
+    stop_jobs: Callable[[Collection[str]], None]
+    """Stops those of these jobs that this worker holds, as a shutdown would."""
 
 
 class Chore(ABC):

@@ -17,20 +17,20 @@ log = logging.getLogger("oxcart.jobs")
 SEARCHED_BYTES = 2**20
 
 
-def report(bus: Bus, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
+def emit_outcomes(bus: Bus, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
     tells_all = bus.hears(events.JobCompleted) or log.isEnabledFor(logging.DEBUG)
     if not tells_all and not any([move.ledger for move in moves]):  # noqa: C419
         return
     for claim, move in zip(claims, moves, strict=True):
         if move.ledger:
-            _report_trouble(bus, claim, move)
+            _emit_trouble(bus, claim, move)
         elif tells_all and move.state is State.COMPLETED and move.started_at and move.ended_at:
             waited, ran = max(0.0, move.started_at - claim.run_at), move.ended_at - move.started_at
             bus.emit(events.JobCompleted(claim.id, claim.task, claim.queue, waited, ran))
             _log(logging.DEBUG, claim, f"completed in {ran:.3f} s")
 
 
-def _report_trouble(bus: Bus, claim: Claim, move: Move) -> None:
+def _emit_trouble(bus: Bus, claim: Claim, move: Move) -> None:
     ledger, job = read_ledger(move.ledger), (claim.id, claim.task, claim.queue)
     attempt = ledger.attempts[-1] if move.started_at else None
     if move.state is State.CANCELLED:
