@@ -8,6 +8,7 @@ import pytest
 import oxcart
 from oxcart import Retry, State, events
 from oxcart.brokers import JobState
+from oxcart.brokers.polling.unsent import UnsentJobs
 from oxcart.errors import JobFailed
 from tests.brokers.conftest import DictStates, envelope, send
 from tests.support import eventually
@@ -57,6 +58,34 @@ def test_attempts_are_counted_in_the_table_and_a_replay_resets_them(app, bind, s
     assert (row.state, row.attempts, row.error, row.result) == ("completed", 1, None, b"1.0")
 
 
+def test_a_replay_does_not_wait_for_the_retry_that_was_cancelled(app, bind, states):
+    answers = [1, 0]
+    work, _ = bind(app, lambda: 1 / answers.pop(), retry=Retry(2, delay=3600, jitter=False))
+    with app.worker():
+        job = work.enqueue()
+        eventually(lambda: job.info().state == "scheduled")
+        job.cancel()
+        job.replay()
+        assert job.result(timeout=10) == 1
+    assert states.rows[job.id].attempts == 1
+
+
+def test_a_duplicate_that_arrives_first_does_not_undo_a_replay(
+    app, bind, driver, states, heard, monkeypatch
+):
+    answers = [1, 0]
+    work, _ = bind(app, lambda: 1 / answers.pop())
+    with app.worker():
+        job = work.enqueue()
+        eventually(lambda: driver.depth("orders") == 0)
+        monkeypatch.setattr(UnsentJobs, "publish_if_due", lambda self: None)
+        job.replay()
+        send(driver, envelope(job.id))
+        eventually(lambda: len(heard(events.MessagesReceived)) > 1)
+        monkeypatch.undo()
+        assert job.result(timeout=30) == 1
+
+
 def test_the_table_has_the_last_word(app, bind, driver, states):
     bind(app, lambda: "ran")
     done = JobState(id="done", task="work", state=State.COMPLETED, version=1, result=b'"before"')
@@ -81,6 +110,36 @@ def test_a_failing_table_holds_jobs_and_a_failing_sink_changes_nothing(app, bind
         states.is_down = False
         assert job.result(timeout=30) == 1
         eventually(lambda: driver.depth("orders") == 0)
+
+
+def test_a_worker_that_stops_while_the_table_is_away_charges_nothing(app, bind, states):
+    work, broker = bind(app, lambda: "ran", max_recoveries=0)
+    states.is_down = True
+    with app.worker():
+        job = work.enqueue()
+        eventually(lambda: broker.status()["orders"].state == "state_down")
+    assert (job.info().state, app.engine.store.workers()) == ("queued", [])
+    states.is_down = False
+    with app.worker():
+        assert job.result(timeout=30) == "ran"
+
+
+def test_a_message_waits_for_the_table_when_its_job_has_follow_ups(app, bind, driver, states):
+    email = app.task(lambda: "sent", name="email").prepare()
+
+    def handler():
+        oxcart.context().follow_up(email)
+        states.is_down = True
+        return "ran"
+
+    work, broker = bind(app, handler)
+    with app.worker():
+        job = work.enqueue()
+        eventually(lambda: broker.status()["orders"].state == "state_down")
+        assert driver.depth("orders") == 1
+        states.is_down = False
+        eventually(lambda: driver.depth("orders") == 0)
+    assert (states.rows[job.id].state, states.rows[job.id].result) == ("completed", b'"ran"')
 
 
 def test_an_outcome_waits_for_a_failing_table_and_its_message_too(app, bind, driver, states):

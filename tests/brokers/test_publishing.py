@@ -11,6 +11,8 @@ from oxcart import Breaker, Limit, Retry
 from oxcart.brokers import BrokerUnavailable, MemoryDriver
 from oxcart.brokers.sqs import SQSDriver
 from oxcart.errors import ConfigurationError, InvalidArguments, JobNotFound, Paused, UsageError
+from tests.brokers.conftest import bind
+from tests.support import eventually
 
 
 @dataclass
@@ -97,6 +99,38 @@ def test_a_failed_publish_names_the_ids_hides_secrets_and_leaves_no_row(app, wor
     assert "hunter2" not in str(raised.value)
     with pytest.raises(JobNotFound):
         app.job("a").info()
+
+
+def test_a_long_publish_leaves_no_row_for_jobs_that_have_come_and_gone(make_app, driver):
+    app, enqueue, sent = make_app(), driver.enqueue, []
+    work, _ = bind(app, driver, lambda: None)
+
+    def enqueue_slowly(queue, messages):
+        for message in messages:
+            if len(sent) == 1000:
+                eventually(lambda: driver.depth(queue) == 0)
+                app.engine.store.delete(sent)  # As retention would.
+            enqueue(queue, [message])
+            sent.append(message.id)
+
+    driver.enqueue = enqueue_slowly
+    with app.worker():
+        app.enqueue_many(work.prepare() for _ in range(1001))
+        eventually(lambda: driver.depth("orders") == 0)
+    assert app.stats().jobs["queued"] == 0
+
+
+def test_a_publish_that_fails_part_way_says_how_far_it_got(app, work, driver):
+    def fail_once_stocked(queue, messages):
+        if driver.depth(queue):
+            raise OSError("away")
+        MemoryDriver.enqueue(driver, queue, messages)
+
+    driver.enqueue, jobs = fail_once_stocked, [work.prepare(n) for n in range(2001)]
+    with pytest.raises(BrokerUnavailable) as raised:
+        app.enqueue_many(jobs)
+    assert (raised.value.stored, app.stats().jobs["queued"]) == (1000, 1000)
+    assert raised.value.ids == [job.id for job in jobs[1000:]]
 
 
 def test_pause_modes_hold_at_publish(app, work, driver):

@@ -161,6 +161,17 @@ def test_a_password_shows_in_no_error(app, rabbitmq):
 
 
 @on_rabbitmq
+@pytest.mark.parametrize("level", [logging.NOTSET, logging.INFO])
+def test_pika_logs_its_routine_only_if_asked_to(rabbitmq, rabbitmq_queue, caplog, level):
+    caplog.set_level(level, "pika")
+    caplog.set_level(logging.INFO)
+    driver = RabbitMQDriver(rabbitmq.url)
+    driver.enqueue(rabbitmq_queue, [Outgoing("a", b"1")])
+    driver.close()
+    assert any(record.name.startswith("pika") for record in caplog.records) == bool(level)
+
+
+@on_rabbitmq
 def test_rabbitmq_publishes_are_confirmed_and_missing_queues_made(rabbitmq, rabbitmq_queue):
     driver, message = RabbitMQDriver(rabbitmq.url), Outgoing("a", b"1")
     driver.enqueue(rabbitmq_queue, [message])

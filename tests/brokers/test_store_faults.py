@@ -54,6 +54,21 @@ def test_a_worker_that_stops_with_an_outcome_unrecorded_returns_its_message(app,
     assert driver.depth("orders") == 1
 
 
+def test_follow_ups_are_not_lost_with_an_unrecorded_outcome(
+    app, driver, options, refused, monkeypatch
+):
+    email = app.task(lambda: "sent", name="email").prepare()
+    work, _ = bind(app, driver, lambda: oxcart.context().follow_up(email) and None, options)
+    with app.worker(grace=0):
+        work.enqueue()
+        eventually(lambda: refused)
+    monkeypatch.undo()
+    with app.worker():
+        eventually(lambda: driver.depth("orders") == 0)
+        app.join(timeout=30)
+    assert app.job(email.id).info().result == "sent"
+
+
 def test_a_failing_store_shows_and_starts_nothing(app, driver, monkeypatch):
     def refuse(change):
         raise StoreUnavailable("away")

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from oxcart.brokers.driver import BrokerUnavailable, Outgoing, QueueDriver, explain
 from oxcart.brokers.envelope import BodyFormat
 from oxcart.brokers.options import Settings
-from oxcart.engine.admission import CHUNK, Receipt
-from oxcart.engine.controls import Pauses
+from oxcart.engine.admission import Receipt
+from oxcart.engine.controls import Pauses, until_no_conflict
 from oxcart.engine.core import Engine
 from oxcart.engine.definition import Definition
 from oxcart.engine.linking import under_pauses
@@ -24,6 +24,10 @@ log = logging.getLogger("oxcart.brokers")
 
 ON_BROKER = "broker"
 """The `worker` of a published job that none has claimed. One with no worker is yet to be sent."""
+
+PAGE = 1000
+"""Rows follow their messages this closely. A job that had run and been purged before its row came
+would show as queued for ever."""
 
 _STORE_ONLY = ("priority", "expires", "unique", "depends_on", "connection")
 
@@ -69,8 +73,20 @@ class Binding:
                 seen.add(job.id)
                 rows.append(replace(job.stamped(now), queue=self.queue, worker=ON_BROKER))
         rows = under_pauses(rows, pauses, accepted=False)
-        self._send([self.outgoing(row, now) for row in rows if row.state not in ENDED])
-        self._record(rows, pauses)
+        messages = {row.id: self.outgoing(row, now) for row in rows if row.state not in ENDED}
+        is_store_up = True
+        for start in range(0, len(rows), PAGE):
+            page = rows[start : start + PAGE]
+            fault = self._send([messages[row.id] for row in page if row.id in messages])
+            if fault is not None:
+                raise BrokerUnavailable(
+                    f"Could not publish to {self.queue!r} on {self.driver.describe()}: {fault}. "
+                    "Enqueueing the same ids again cannot run a job twice",
+                    [row.id for row in rows[start:]],
+                    stored=[job.id for job in jobs].index(page[0].id),
+                )
+            is_store_up = is_store_up and self._record(page, pauses)
+            report_admitted(self.engine, page)
         return receipts
 
     def outgoing(self, row: JobRow, now: float) -> Outgoing:
@@ -84,32 +100,26 @@ class Binding:
             raise self._cannot(f"be delayed by more than {longest:g} s")
         return Outgoing(row.id, body, min(delay, longest))
 
-    def _send(self, messages: Sequence[Outgoing]) -> None:
+    def _send(self, messages: Sequence[Outgoing]) -> str | None:
+        """Returns any fault in words, since a secret could hide in a chained exception."""
         try:
             if messages:
                 self.driver.enqueue(self.queue, messages)
-            return
         except Exception as error:
-            reason = explain(error)
-        # Raised out here, so that it has no cause in which a secret could hide.
-        raise BrokerUnavailable(
-            f"Could not publish to {self.queue!r} on {self.driver.describe()}: {reason}. "
-            "Enqueueing the same ids again cannot run a job twice",
-            [message.id for message in messages],
-        )
+            return explain(error)
+        return None
 
-    def _record(self, rows: list[JobRow], pauses: Pauses) -> None:
-        store, start = self.engine.store, 0
-        while start < len(rows):
+    def _record(self, rows: list[JobRow], pauses: Pauses) -> bool:
+        store = self.engine.store
+        try:
             try:
-                store.insert(rows[start : start + CHUNK], pauses.version)
-                start += CHUNK
+                store.insert(rows, pauses.version)
             except Conflict:
-                pauses = Pauses.read(store)
-            except StoreError as error:
-                log.warning("Jobs were published, but will show only once received: %s", error)
-                break
-        report_admitted(self.engine, rows)
+                until_no_conflict(lambda: store.insert(rows, Pauses.read(store).version))
+        except StoreError as error:
+            log.warning("Jobs were published, but will show only once received: %s", error)
+            return False
+        return True
 
     def _check_task(self) -> None:
         definition, limit = self.definition, self.definition.limit

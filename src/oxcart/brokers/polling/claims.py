@@ -1,5 +1,6 @@
 """From received messages to claimed jobs. However often a job is delivered, one claim wins."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,7 +17,9 @@ from oxcart.brokers.polling.client import QueueClient
 from oxcart.brokers.polling.jobs import ClaimedJobs
 from oxcart.brokers.polling.limits import Allowance
 from oxcart.brokers.polling.table import Table
+from oxcart.brokers.polling.unsent import is_unsent
 from oxcart.engine.controls import until_no_conflict
+from oxcart.errors import StoreError
 from oxcart.model import ENDED, Change, Claim, Gate, JobRow, Move, State
 from oxcart.policy import outcomes
 
@@ -40,6 +43,8 @@ class Claimer:
         self._client = client
         self._jobs = jobs
         self._table = table
+        self._is_in_doubt = False
+        """A claim failed, so the store may show jobs as running that nothing here holds."""
 
     def add(self, messages: list[Message]) -> None:
         if not self._binding.settings.envelope:
@@ -49,6 +54,7 @@ class Claimer:
 
     def claim(self, worker: str, most: int, gates: Sequence[Gate]) -> None:
         """Claim up to `most` of the waiting. If this raises, they all go on waiting."""
+        self._is_in_doubt = True
         decided = until_no_conflict(
             lambda: _Decisions(self._binding, worker, self._jobs).make(self.waiting, most, gates)
         )
@@ -57,12 +63,28 @@ class Claimer:
             self._table.conclude([row for _, row in decided.ended])
             overruled = self._table.claim(decided.claims, worker, self._binding.engine.store.now())
         self._jobs.add(worker, decided.claims, decided.messages, overruled)
+        self._is_in_doubt = False
         self._keep_waiting(decided.waiting)
         self._drop(decided.ended)
 
     def release_all(self) -> None:
         waiting, self.waiting = self.waiting, []
         self._client.release((arrival.message, 0.0) for arrival in waiting)
+
+    def stop(self, worker: str) -> None:
+        """Undo any claim that was only half made, which recovery would take for a crash."""
+        if self._is_in_doubt:
+            with contextlib.suppress(StoreError):
+                until_no_conflict(self._hand_back_strays, worker)
+        self.release_all()
+
+    def _hand_back_strays(self, worker: str) -> None:
+        store, tasks = self._binding.engine.store, self._binding.definition.names
+        ids = {arrival.id for arrival in self.waiting if arrival.id not in self._jobs.messages}
+        strays = [row for row in store.held(worker) if row.id in ids and row.task in tasks]
+        updates = [outcomes.moved(r, outcomes.handed_back(outcomes.claim_of(r))) for r in strays]
+        if updates:
+            store.apply(Change(updates=updates))
 
     def _keep_waiting(self, delays: list[tuple[Arrival, float]]) -> None:
         self.waiting, later = [], []
@@ -136,6 +158,9 @@ class _Decisions:
             self.waiting.append((self._binding.format.dead_letter(arrival.message, reason), 0.0))
         elif arrival.problem:
             self.ended.append((arrival, row or self._add_dead_letter(arrival, arrival.problem)))
+        elif row and row.ledger and is_unsent(row) and self._binding.settings.state is not None:
+            # A replay, which the table would overrule until `UnsentJobs` has told it.
+            self.waiting.append((arrival, 0.0))
         elif row is None or row.state is State.QUEUED:
             self._claim_if_room(arrival, row)
         elif row.state in ENDED:

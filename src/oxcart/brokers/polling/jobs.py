@@ -2,7 +2,9 @@
 
     add ─► take ─► (a runner) ─► settle ─► (the worker's exchange) ─► recorded ─► the broker
 
-With a team's own table, an outcome is written there between `settle` and the exchange.
+With a team's own table, an outcome is written there between `settle` and the exchange. One
+with follow-ups is written after it: a table that knew first would keep a crash from rerunning the
+job, and only the exchange stores them.
 """
 
 import threading
@@ -10,7 +12,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from oxcart.brokers.driver import Message
 from oxcart.brokers.polling.background import Background
@@ -30,6 +32,14 @@ class Outcomes(NamedTuple):
     worker: str
     claims: Sequence[Claim]
     moves: Sequence[Move]
+
+
+class LateOutcome(NamedTuple):
+    """One that the store has, and the table has yet to hear."""
+
+    worker: str
+    move: Move
+    message: Message
 
 
 class Answer(NamedTuple):
@@ -60,8 +70,10 @@ class ClaimedJobs:
         self._for_store: deque[Outcomes] = deque()
         self._for_broker = Background(queue, self._tell_broker, worker.nudge)
         self._for_table: Background[Outcomes] | None = None
+        self._late: Background[LateOutcome] | None = None
         if table:
             self._for_table = Background(queue, partial(self._tell_table, table), worker.nudge)
+            self._late = Background(queue, partial(self._tell_table_late, table), worker.nudge)
 
     @property
     def room(self) -> int:
@@ -72,11 +84,11 @@ class ClaimedJobs:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.messages) or self._for_broker.is_busy
+        return bool(self.messages) or any(each.is_busy for each in self._backgrounds())
 
     @property
     def table_error(self) -> str | None:
-        return self._for_table.error if self._for_table else None
+        return next(filter(None, (each.error for each in self._backgrounds())), None)
 
     def add(
         self,
@@ -128,7 +140,9 @@ class ClaimedJobs:
             # A job that the store handed out, before its task was bound, has no message.
             if (message := self.messages.pop(move.id, None)) is None:
                 continue
-            if move.state in ENDED:
+            if self._late and move.follow_ups is not None:
+                self._late.add(LateOutcome(self._lease.worker_id, move, message))
+            elif move.state in ENDED:
                 answer.acknowledge.append(message)
             else:
                 answer.release.append((message, move.run_at - offset if move.run_at else 0.0))
@@ -149,9 +163,11 @@ class ClaimedJobs:
     def close(self, deadline: float) -> None:
         self._is_closed = True
         self.disown()
-        self._for_broker.close(deadline)
-        if self._for_table:
-            self._for_table.close(deadline)
+        for background in self._backgrounds():
+            background.close(deadline)
+
+    def _backgrounds(self) -> list[Background[Any]]:
+        return [each for each in (self._for_broker, self._for_table, self._late) if each]
 
     def _record(self, claims: Sequence[Claim], moves: Sequence[Move]) -> None:
         if not moves:
@@ -166,8 +182,13 @@ class ClaimedJobs:
 
     def _tell_table(self, table: Table, batch: list[Outcomes]) -> None:
         for outcomes in batch:
-            table.record(outcomes.moves, outcomes.worker)
+            table.record([m for m in outcomes.moves if m.follow_ups is None], outcomes.worker)
         self._for_store += batch
+
+    def _tell_table_late(self, table: Table, batch: list[LateOutcome]) -> None:
+        for outcome in batch:
+            table.record([outcome.move], outcome.worker)
+        self._client.acknowledge([outcome.message for outcome in batch])
 
     def _tell_broker(self, batch: list[Answer]) -> None:
         self._client.acknowledge([message for answer in batch for message in answer.acknowledge])

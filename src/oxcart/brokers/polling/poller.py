@@ -120,7 +120,7 @@ class Poller:
                 rest, self._error = 2 * REST, explain(error)
             if rest > 0:
                 (self._wake if self._state == "full" else self._stopping).wait(rest)
-        self._claimer.release_all()
+        self._claimer.stop(self._worker.lease.worker_id)
         self._worker.nudge()
 
     def _turn(self) -> float:

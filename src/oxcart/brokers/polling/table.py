@@ -52,11 +52,11 @@ class Table:
         self._change(list(by_id), ended)
 
     def reopen(self, ids: Sequence[str]) -> None:
-        """Give replayed jobs fresh attempts."""
+        """Give replayed jobs fresh attempts, also those whose cancel the table has yet to hear."""
 
         def fresh(state: JobState) -> JobState:
             blank = replace(self._blank(state.id), version=state.version)
-            return blank if state.state in ENDED else state
+            return blank if state.version and state.state is not State.RUNNING else state
 
         self._change(ids, fresh)
 

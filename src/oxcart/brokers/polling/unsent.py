@@ -50,8 +50,8 @@ class UnsentJobs:
         """Returns the cursor of the next page."""
         which = JobFilter([State.QUEUED], task=task)
         page = self._store.scan(which, PAGE, cursor, oldest_first=True, bare=True)
-        if ids := [row.id for row in page if _is_unsent(row)]:
-            self._publish([row for row in self._store.read(ids).values() if _is_unsent(row)])
+        if ids := [row.id for row in page if is_unsent(row)]:
+            self._publish([row for row in self._store.read(ids).values() if is_unsent(row)])
         return page[-1].seq if len(page) == PAGE else None
 
     def _publish(self, rows: list[JobRow]) -> None:
@@ -81,5 +81,5 @@ class UnsentJobs:
                 self._table.conclude([row for row in updates if row.state is State.FAILED])
 
 
-def _is_unsent(row: JobRow) -> bool:
+def is_unsent(row: JobRow) -> bool:
     return row.state is State.QUEUED and row.worker is None

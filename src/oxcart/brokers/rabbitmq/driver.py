@@ -3,6 +3,7 @@
 RabbitMQ stops reading from publishers when it runs short of memory, and consumers must get through.
 """
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -40,6 +41,9 @@ class RabbitMQDriver(QueueDriver):
         self._connections: dict[tuple[int, str | None], Connection] = {}
         """By process, as a forked child must not touch its parent's, and by queue consumed."""
         self._lock = threading.Lock()
+        # At INFO, pika narrates each step of every connection. A level that the app set is kept.
+        if (pika_log := logging.getLogger("pika")).level == logging.NOTSET:
+            pika_log.setLevel(logging.WARNING)
 
     def enqueue(self, queue: str, messages: Sequence[Outgoing]) -> None:
         publications = [Publication(m.body, _properties(m.id), m.delay) for m in messages]
