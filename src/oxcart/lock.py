@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from oxcart import checks, posix
 from oxcart.checks import Duration
@@ -203,7 +204,8 @@ class _Acquisition:
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.leave))
 
     def _asking(self, state: Turns, now: float) -> Turns:
-        return turns.ask(_without_dead_holder(state, now), self._id, self._life_lock.path, now)
+        state = _without_dead_holder(_within_reach(state, now), now)
+        return turns.ask(state, self._id, self._life_lock.path, now)
 
     def _start_holding(self, store: Store, began: float) -> bool:
         # A key's versions rise even across its deletion, so any seen while holding is a fence.
@@ -272,6 +274,13 @@ def _swept(state: Turns, now: float) -> Turns:
         return state
     state = turns.expire(_without_dead_holder(state, now), now)
     return state if state.holder else Turns()
+
+
+def _within_reach(state: Turns, now: float) -> Turns:
+    """Start the wait afresh if the clock has stepped back, or the dead would outstay the step."""
+    if state.until <= now + 2 * LEASE:
+        return state
+    return replace(state, until=now + (LEASE if state.holder else turns.GRACE), is_overdue=False)
 
 
 def _without_dead_holder(state: Turns, now: float) -> Turns:

@@ -8,11 +8,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from oxcart import App, ConfigurationError, StoreUnavailable, UsageError
 from oxcart import lock as locking
 from oxcart.lock import LOCKS, LockLost
+from oxcart.model import Change
 from oxcart.policy import turns
 from tests.support import eventually
 
@@ -202,6 +204,21 @@ def test_a_jump_of_the_clock_takes_nothing_from_a_live_holder(app, monkeypatch, 
         for _ in range(2):
             with pytest.raises(TimeoutError):
                 app.lock("stock", 0).__enter__()
+
+
+@pytest.mark.parametrize("dead", [{"holder": "dead"}, {"line": ("dead",)}], ids=str)
+def test_a_clock_that_steps_back_keeps_no_lock_for_the_dead(app, monkeypatch, dead):
+    store, now = app.engine.store, app.engine.store.now()
+    monkeypatch.setattr(store, "now", lambda: now)
+    left_behind = msgspec.json.encode(turns.Turns(now + 3600, **dead))
+    store.apply(Change(records={LOCKS + "stock": left_behind}))
+    tokens = []
+    for wait in (0, turns.LEASE, turns.LAST_CHANCE):
+        now += wait
+        with contextlib.suppress(TimeoutError), app.lock("stock", 0) as lock:
+            tokens.append(lock.token)
+        assert wait or not tokens
+    assert tokens
 
 
 def test_only_a_holder_that_misses_its_last_chance_is_replaced():
