@@ -15,7 +15,7 @@ from msgspec.structs import astuple, replace
 from uuid_utils import uuid7
 
 from oxcart.app import App
-from oxcart.backup import endpoints, lines
+from oxcart.backup import lines
 from oxcart.engine.actions import parent_edges
 from oxcart.engine.controls import Controls
 from oxcart.engine.unique import STAND_IN
@@ -24,6 +24,7 @@ from oxcart.policy import outcomes
 from oxcart.policy.parents import BATCH_TASK
 from oxcart.schedules import records as schedules
 from oxcart.stores.contract import Store
+from oxcart.webhooks.records import read_endpoints
 
 PAGE = 1000
 PAGE_BYTES = 4 * 2**20
@@ -68,7 +69,10 @@ class _Reader:
             yield from self._round()
         yield self._postings()
         yield from self._round(is_last=True)
-        yield endpoints.read(self._store)
+        yield [
+            lines.Endpoint(webhook, id, record.decode())
+            for webhook, id, record in read_endpoints(self._store)
+        ]
         yield [
             lines.StandIn(record.key.removeprefix(STAND_IN), record.value.decode())
             for record in self._store.records(STAND_IN)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from oxcart.app import App
-from oxcart.backup import endpoints, lines
+from oxcart.backup import lines
 from oxcart.backup.repair import is_placeholder, placeholder, repaired
 from oxcart.backup.staging import Pages, Staged, StagedJob
 from oxcart.engine import controls
@@ -28,6 +28,7 @@ from oxcart.policy.ledger import read_ledger, read_terms
 from oxcart.policy.outcomes import CANCELLED, ended_unrun
 from oxcart.schedules import records as schedules
 from oxcart.stores.contract import PAUSES, Store
+from oxcart.webhooks.records import StoredEndpoint, add_endpoints
 
 BOOKMARKS = "import/"
 
@@ -101,7 +102,7 @@ class _Writers:
         """Bookmarks count these, so their order is part of the format."""
         return [
             (partial(staged.others, lines.Pause), self._pauses),
-            (partial(staged.others, lines.Endpoint), partial(endpoints.add, self._store)),
+            (partial(staged.others, lines.Endpoint), self._endpoints),
             (staged.jobs, self._jobs),
             (staged.edges, self._edges),
             (partial(staged.tied_jobs, waiting=True), partial(self._release, waiting=True)),
@@ -117,6 +118,10 @@ class _Writers:
         pauses = {(p.kind, p.name): controls.Pause(p.kind, p.name, p.mode) for p in page}
         change.expect[PAUSES] = there.version
         announce(change).records[PAUSES] = msgspec.json.encode(list((pauses | there.all).values()))
+
+    def _endpoints(self, page: list[lines.Endpoint], change: Change) -> None:
+        stored = (StoredEndpoint(line.webhook, line.id, line.settings.encode()) for line in page)
+        add_endpoints(self._store, stored, change)
 
     def _jobs(self, page: list[StagedJob], change: Change) -> None:
         there, now, live = self._read([job.line.id for job in page]), self._store.now(), []

@@ -8,7 +8,7 @@
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -16,12 +16,12 @@ import msgspec
 from oxcart.engine.controls import version_of
 from oxcart.engine.core import Engine
 from oxcart.model import Change, Record
+from oxcart.stores.contract import Store
 from oxcart.webhooks.endpoint import Endpoint
 
-RECORDS = "webhook/"
-"""Every record under this prefix is durable: an export must carry them all."""
-
 JOURNAL_LENGTH = 200
+
+_PREFIX = "webhook/"
 
 
 class Entry(NamedTuple):
@@ -29,13 +29,29 @@ class Entry(NamedTuple):
     id: str
 
 
+class StoredEndpoint(NamedTuple):
+    webhook: str
+    id: str
+    record: bytes
+
+
+class _Keys(NamedTuple):
+    head: str
+    journal: str
+    endpoints: str
+    """What comes before an endpoint's id."""
+
+    @classmethod
+    def of(cls, webhook: str) -> "_Keys":
+        # The length keeps the records of "a" apart from those of "a/endpoint".
+        prefix = f"{_PREFIX}{len(webhook)}:{webhook}/"
+        return cls(prefix + "head", prefix + "journal", prefix + "endpoint/")
+
+
 class EndpointRecords:
     def __init__(self, engine: Engine, webhook: str) -> None:
         self._engine = engine
-        # The length keeps the records of "a" apart from those of "a/endpoint".
-        prefix = f"{RECORDS}{len(webhook)}:{webhook}/"
-        self._head, self._journal = prefix + "head", prefix + "journal"
-        self._endpoints = prefix + "endpoint/"
+        self._head, self._journal, self._endpoints = _Keys.of(webhook)
 
     def head(self) -> str:
         record = self._engine.store.get([self._head]).get(self._head)
@@ -60,7 +76,7 @@ class EndpointRecords:
         old = records[key].value if key in records else None
         new = endpoint.to_record() if endpoint else None
         if new != old and (overwrite or old is None):
-            mark = os.urandom(8).hex()
+            mark = _new_mark()
             entries = [*_entries(records.get(self._journal)), Entry(mark, id)]
             journal = msgspec.json.encode(entries[-JOURNAL_LENGTH:])
             store.apply(
@@ -73,6 +89,31 @@ class EndpointRecords:
 
     def _by_id(self, records: Iterable[Record]) -> dict[str, bytes]:
         return {record.key.removeprefix(self._endpoints): record.value for record in records}
+
+
+def read_endpoints(store: Store) -> Iterator[StoredEndpoint]:
+    """Those of every webhook."""
+    for record in store.records(_PREFIX):
+        length, _, rest = record.key.removeprefix(_PREFIX).partition(":")
+        webhook = rest[: int(length)]
+        if record.key.startswith(prefix := _Keys.of(webhook).endpoints):
+            yield StoredEndpoint(webhook, record.key.removeprefix(prefix), record.value)
+
+
+def add_endpoints(store: Store, endpoints: Iterable[StoredEndpoint], change: Change) -> None:
+    """Have `change` add those that are not there."""
+    by_key = {_Keys.of(each.webhook).endpoints + each.id: each for each in endpoints}
+    for key in by_key.keys() - store.get(list(by_key)).keys():
+        keys = _Keys.of(by_key[key].webhook)
+        change.expect[key] = 0
+        change.records[key] = by_key[key].record
+        # A new head and no journal make each producer read all the endpoints again.
+        change.records[keys.head] = _new_mark().encode()
+        change.records[keys.journal] = None
+
+
+def _new_mark() -> str:
+    return os.urandom(8).hex()
 
 
 def _entries(journal: Record | None) -> list[Entry]:
