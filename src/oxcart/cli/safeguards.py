@@ -8,13 +8,11 @@ from oxcart.engine.controls import WEBHOOK_QUEUE
 from oxcart.errors import ConfigurationError
 from oxcart.model import JobFilter
 
-_BEFORE_A_PATH = ("sqlite:///", "embedded-postgres://", "memory://?snapshot=")
-
 
 def require_reachable_store(app: App) -> None:
     """A command would see a private store as empty, and whatever it wrote there would be lost."""
     store = app.engine.backend
-    if not store.shared and "snapshot=" not in store.describe():
+    if not store.shared and store.path is None:
         raise ConfigurationError(
             f"{store.describe()} lives inside one process, where this command cannot reach it. "
             "Give the app a store that processes share, such as sqlite:///jobs.db"
@@ -23,7 +21,7 @@ def require_reachable_store(app: App) -> None:
 
 def require_existing_store(app: App) -> None:
     """Opening a store on disk would make it, and it would then pass for an empty one."""
-    path = _store_path(app)
+    path = app.engine.backend.path
     if path and not os.path.exists(path):  # noqa: PTH110 - Path raises for too long a name
         raise ConfigurationError(
             f"There is no store at {path}. Check the URL, or make one with: oxcart migrate"
@@ -31,7 +29,7 @@ def require_existing_store(app: App) -> None:
 
 
 def require_outside_store(app: App, file: str) -> None:
-    if not (path := _store_path(app)):
+    if not (path := app.engine.backend.path):
         return
     store, target = os.path.realpath(path), os.path.realpath(file)
     if target in (store, f"{store}-wal", f"{store}-shm") or target.startswith(f"{store}/"):
@@ -68,10 +66,3 @@ def _known_names(app: App, kind: str) -> set[str]:
     if kind == "webhook":
         return {q.removeprefix(WEBHOOK_QUEUE) for q in queues if q.startswith(WEBHOOK_QUEUE)}
     return queues
-
-
-def _store_path(app: App) -> str | None:
-    described = app.engine.backend.describe()
-    return next(
-        (described.removeprefix(p) for p in _BEFORE_A_PATH if described.startswith(p)), None
-    )

@@ -25,7 +25,7 @@ class EmbeddedPostgresStore(PostgresStore):
     def __init__(
         self, folder: str | Path | None = None, clock: Clock | None = None, **options: object
     ) -> None:
-        self._folder = None if folder is None else Path(folder).expanduser().absolute()
+        self.path = None if folder is None else Path(folder).expanduser().absolute()
         self._query = urlencode(options)
         self._install = _find_install()
         self._hold: Hold | None = None
@@ -34,7 +34,7 @@ class EmbeddedPostgresStore(PostgresStore):
         super().__init__(f"postgresql://?{self._query}", clock)
 
     def describe(self) -> str:
-        return f"embedded-postgres://{self._folder or ''}"
+        return f"embedded-postgres://{self.path or ''}"
 
     def address(self) -> str:
         return f"embedded-postgres://{quote(os.fsencode(self._held().folder))}?{self._query}"
@@ -45,7 +45,7 @@ class EmbeddedPostgresStore(PostgresStore):
 
     def close(self) -> None:
         super().close()
-        if self._folder and self._hold:
+        if self.path and self._hold:
             hold, self._hold = self._hold, None
             hold.release()
 
@@ -57,7 +57,7 @@ class EmbeddedPostgresStore(PostgresStore):
         if hold := self._hold:
             return hold
         with self._joining:
-            self._hold = self._hold or Hold(self._folder, self._install)
+            self._hold = self._hold or Hold(self.path, self._install)
             return self._hold
 
 

@@ -86,7 +86,7 @@ class MemoryStore(Store):
     ) -> None:
         if keep < 0:
             raise ConfigurationError(f"keep must be a number of jobs from 0 up, not {keep!r}")
-        self._snapshot = None if snapshot is None else Path(snapshot).resolve()
+        self.path = None if snapshot is None else Path(snapshot).resolve()
         self._keep = keep
         self._clock = clock
         self._exact_rates = exact_rates
@@ -100,7 +100,7 @@ class MemoryStore(Store):
         self._listeners = Listeners()
 
     def describe(self) -> str:
-        return f"memory://?snapshot={self._snapshot}" if self._snapshot else "memory://"
+        return f"memory://?snapshot={self.path}" if self.path else "memory://"
 
     def open(self, namespace: str) -> None:
         if os.getpid() != self._pid:
@@ -111,8 +111,8 @@ class MemoryStore(Store):
                     f"This memory store holds the namespace {self._namespace!r}, so it cannot be "
                     f"opened as {namespace!r}. Give each app a store of its own"
                 )
-            if self._snapshot and not self._saver:
-                self._load(SnapshotFile(self._snapshot, namespace))
+            if self.path and not self._saver:
+                self._load(SnapshotFile(self.path, namespace))
             self._namespace = namespace
             self._is_open = True
 

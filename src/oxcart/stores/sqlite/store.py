@@ -209,9 +209,10 @@ class SQLiteStore(Store):
         self, work: Callable[Concatenate[Transaction, P], T], /, *args: P.args, **options: P.kwargs
     ) -> T:
         self._require_open()
-        return self._reader.call(transact, self._namespace, lambda db: work(db, *args, **options))[
-            0
-        ]
+        result, _ = self._reader.call(
+            transact, self._namespace, lambda db: work(db, *args, **options)
+        )
+        return result
 
     def _select(self, kind: type[T], statement: str, **parameters: Any) -> list[T]:
         return [kind(*row) for row in self._read(Transaction.rows, statement, **parameters)]
