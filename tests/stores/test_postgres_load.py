@@ -208,6 +208,19 @@ def test_no_call_reads_more_as_the_tables_grow(postgres_server, statistics):
         assert rows_read(rig) - before < 1000
 
 
+def test_parents_that_are_still_needed_are_read_by_one_purge_only(postgres_url):
+    with opened(f"{postgres_url}?pool_size=1") as rig:
+        parents = jobs("p", MANY, state=State.COMPLETED, ended_at=START)
+        edges = [Edge(row.id, "child", place) for place, row in enumerate(parents)]
+        rig.apply(inserts=[*parents, job_in(State.WAITING, "child")], edges=edges)
+        assert rig.store.purge(JobFilter(), START + 1, MANY) == 0
+        before = rows_read(rig)
+        assert rig.store.purge(JobFilter(), START + 1, MANY) == 0
+        assert rows_read(rig) - before < 200
+        rig.update("child", state=State.CANCELLED, ended_at=START + FAR)
+        assert rig.store.purge(JobFilter(), START + 1, MANY) == MANY
+
+
 def test_folding_the_tallies_keeps_the_counts(postgres_server, postgres_url):
     with opened(postgres_url) as rig:
         for row in jobs("a", 20):

@@ -113,15 +113,6 @@ RETURNS TABLE (id text, pair bigint, seq bigint, place bigint) LANGUAGE sql STAB
          LATERAL (SELECT * FROM job WHERE id = wanted.id AND ns = p_ns LIMIT 1) j
 $$;
 
--- The jobs among `p_seqs` that are in a state. Given `pair = ... AND seq = ANY (...)`, a planner
--- that believes the table to be small would read all of the pair's rows.
-CREATE FUNCTION _rows_in(p_state text, p_pair bigint, p_seqs bigint[])
-RETURNS TABLE (seq bigint, ended_at float8, address tid) LANGUAGE sql STABLE AS $$
-    SELECT s.* FROM unnest(p_seqs) AS wanted (seq), LATERAL (
-        SELECT seq, ended_at, ctid FROM status
-        WHERE state = p_state AND pair = p_pair AND seq = wanted.seq LIMIT 1) s
-$$;
-
 CREATE FUNCTION database_identity() RETURNS text LANGUAGE sql STABLE AS $$
     SELECT identity || '/' || current_database() FROM oxcart.format
 $$;

@@ -94,12 +94,15 @@ CREATE TABLE failed PARTITION OF status (PRIMARY KEY (pair, seq)) FOR VALUES IN 
 CREATE TABLE cancelled PARTITION OF status (PRIMARY KEY (pair, seq)) FOR VALUES IN ('cancelled');
 
 -- An index on `ended_at` would cost a tenth of a drain; this costs one row for each batch. A job
--- may have left the state since, but none of those that remain ended before `ended_at`.
+-- may have left the state since, but none of those that remain ended before `ended_at`. A
+-- purge that finds jobs still needed gives them a row that names the child.
 CREATE TABLE endings (
     pair bigint NOT NULL,
     ended_at float8,
     state text COLLATE "C" NOT NULL,
-    seqs bigint[] NOT NULL
+    seqs bigint[] NOT NULL,
+    child_pair bigint,
+    child_seq bigint
 );
 CREATE INDEX ON endings (pair, state, ended_at);
 ALTER TABLE endings ALTER seqs SET STORAGE EXTERNAL, REPLICA IDENTITY FULL;
