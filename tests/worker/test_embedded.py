@@ -12,6 +12,7 @@ import pytest
 
 import oxcart
 from oxcart import App, ConfigurationError, UsageError, WorkerError
+from oxcart.worker import Worker
 from tests.support import eventually
 from tests.worker.reading import outcomes, results
 
@@ -103,6 +104,40 @@ def test_cancelling_the_host_hands_back_its_jobs(app):
 
     job = asyncio.run(main())
     assert (job.info().state, outcomes(job)) == ("queued", ["stopped"])
+
+
+@pytest.mark.parametrize("slow_step", ["before the supervisor", "after jobs have started"])
+def test_a_host_that_is_cancelled_while_starting_leaves_no_worker(app, monkeypatch, slow_step):
+    is_slow, may_go_on, start = threading.Event(), threading.Event(), Worker._start
+
+    def slow_start(worker, loop):
+        if slow_step == "after jobs have started":
+            start(worker, loop)
+            eventually(lambda: started)
+        is_slow.set()
+        may_go_on.wait(30)
+        if slow_step == "before the supervisor":
+            start(worker, loop)
+
+    @app.task
+    async def endless():
+        started.append(True)
+        await asyncio.Event().wait()
+
+    async def main():
+        starting = asyncio.create_task(app.worker().astart())
+        await asyncio.to_thread(is_slow.wait, 30)
+        starting.cancel()
+        await asyncio.sleep(0)
+        may_go_on.set()
+        with pytest.raises(asyncio.CancelledError):
+            await starting
+
+    monkeypatch.setattr(Worker, "_start", slow_start)
+    job, started = endless.enqueue(), []
+    asyncio.run(main())
+    assert (job.info().state, outcomes(job)) == ("queued", ["stopped"] * len(started))
+    assert app.stats().workers == []
 
 
 def test_a_thread_that_outlasts_the_block_keeps_its_job_until_it_stops(app, caplog):

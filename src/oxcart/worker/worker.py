@@ -33,6 +33,7 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._host_thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._is_abandoned = False
 
     @property
     def id(self) -> str | None:
@@ -70,11 +71,14 @@ class Worker:
         import asyncio
 
         self._host_thread = threading.current_thread()
+        starting = asyncio.create_task(in_thread(self._start, asyncio.get_running_loop()))
         try:
-            await in_thread(self._start, asyncio.get_running_loop())
+            await asyncio.shield(starting)
         except asyncio.CancelledError:
-            if self.supervisor:
-                self.supervisor.stop(0)
+            self._abandon()
+            # Jobs may have started already, and they need this loop in order to stop.
+            await asyncio.gather(starting, return_exceptions=True)
+            await self.astop(0)
             raise
 
     def stop(self, grace: Duration | None = None) -> None:
@@ -144,6 +148,8 @@ class Worker:
 
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> None:
         supervisor = self._supervise(loop)
+        if self._is_abandoned:
+            return
 
         def run() -> None:
             self._engine.wait_guards.append(self._refuse_on_host_loop)
@@ -162,10 +168,15 @@ class Worker:
             self._thread.start()
             supervisor.is_ready.wait()
         except BaseException:
-            # Nobody will hold this worker to stop it.
-            supervisor.stop(0)
+            self._abandon()
             raise
         self._raise_its_error()
+
+    def _abandon(self) -> None:
+        """The start was interrupted, so nobody will hold this worker to stop it."""
+        self._is_abandoned = True
+        if self.supervisor:
+            self.supervisor.stop(0)
 
     def _refuse_on_host_loop(self, call: str) -> None:
         is_host = threading.current_thread() is self._host_thread
