@@ -164,7 +164,7 @@ class Subscriber:
                 heard.update(channels)
                 self.wake(new)  # For what was written while nobody listened.
             notified = connection.notified()
-            foreign = {name for name, sender in notified if not self._pool.is_served_by(sender)}
+            foreign = {name for name, sender in notified if not self._pool.has_just_used(sender)}
             self.wake([topic for name, topic in heard.items() if name in foreign])
             ready = dict(poll.poll(self._address.timeout * 500))
             if not ready:

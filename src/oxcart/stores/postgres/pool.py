@@ -20,6 +20,9 @@ T = TypeVar("T")
 MAX_IDLE = 120.0
 """Firewalls drop quiet connections without a word, so one that has rested this long is replaced."""
 
+ECHO_TIME = 1.0
+"""How long after a call its hints may still come back."""
+
 
 class _Seat:
     """The right to one connection. If an interrupt loses a seat, collecting it frees its place."""
@@ -67,10 +70,16 @@ class Pool:
         finally:
             self._give_back(seat)
 
-    def is_served_by(self, backend: int) -> bool:
-        """Whether one of the connections is to this server process."""
+    def has_just_used(self, backend: int) -> bool:
+        """Whether this process has just called that server process.
+
+        A resting connection may be dead, and a restarted server gives out the same numbers again.
+        """
+        if self._pid != os.getpid():
+            return False
+        since = time.monotonic() - ECHO_TIME
         with self._adding:
-            connections = [seat.connection for seat in self._seats]
+            connections = [seat.connection for seat in self._seats if seat.used_at > since]
         return any(each and each.backend == backend for each in connections)
 
     def set_timeout(self, timeout: float) -> None:
@@ -131,10 +140,10 @@ class Pool:
             self._waiting.discard(threading.get_ident())
 
     def _connect(self, seat: _Seat, deadline: float) -> Connection:
-        if seat.connection and (
-            seat.connection.has_input() or time.monotonic() - seat.used_at > MAX_IDLE
-        ):
+        now = time.monotonic()
+        if seat.connection and (seat.connection.has_input() or now - seat.used_at > MAX_IDLE):
             seat.hang_up()
+        seat.used_at = now
         if seat.connection is None:
             seat.connection = Connection(self._address, deadline)
         return seat.connection

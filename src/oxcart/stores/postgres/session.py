@@ -4,8 +4,9 @@ import os
 import random
 import time
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import TypeVar, get_args
 
+from oxcart.errors import StoreUnavailable
 from oxcart.stores.contract import Topic
 from oxcart.stores.postgres import schema
 from oxcart.stores.postgres.address import Address
@@ -15,6 +16,7 @@ from oxcart.stores.postgres.hashing import number_for
 from oxcart.stores.postgres.hints import Announcer, Subscriber
 from oxcart.stores.postgres.pool import Pool
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 FOLD_EVERY = 15.0
@@ -50,7 +52,7 @@ class Session:
 
     def count(self, function: str, *arguments: Argument) -> int:
         """Call a function of this namespace at most once, and return how much it did."""
-        [[(done,)]] = self.pool.run([call(function, self.ns, *arguments)])
+        [[(done,)]] = self._change(self.pool.run, [call(function, self.ns, *arguments)])
         return int(done)
 
     def write(self, topics: Collection[Topic], write: Callable[[str], T]) -> T:
@@ -60,7 +62,7 @@ class Session:
             self.pool.run([call("fold")], repeatable=True)
         hints = self._announcer.to_carry(topics)
         try:
-            result = write(hints)
+            result = self._change(write, hints)
         finally:
             # Even after an error, since a write whose reply was lost may have been made.
             if not hints:
@@ -78,3 +80,11 @@ class Session:
     def wake(self, topics: Collection[Topic]) -> None:
         """Wake this process's listeners, who do not hear the hints of its own writes."""
         self._subscriber.wake(topics)
+
+    def _change(self, write: Callable[[A], T], argument: A) -> T:
+        """Without its reply, there is no telling which hints a write has sent."""
+        try:
+            return write(argument)
+        except StoreUnavailable:
+            self.wake(get_args(Topic))
+            raise

@@ -22,14 +22,12 @@ BEGIN
     INTO o_taken FROM gone;
 END $$;
 
--- The same for `keyed`. An address means something only within one table.
+-- The same for rows of `keyed`, which the caller has locked.
 CREATE FUNCTION _take_keyed(p_request request, p_addresses tid[], OUT o_taken taken)
 LANGUAGE plpgsql AS $$
 BEGIN
     WITH gone AS (
-        DELETE FROM keyed WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM keyed WHERE ctid = ANY (p_addresses) FOR UPDATE SKIP LOCKED))
-        RETURNING *
+        DELETE FROM keyed WHERE ctid = ANY (p_addresses) RETURNING *
     ), placed AS (
         INSERT INTO running
         SELECT seq, ns, pair, version + 1, run_at, p_request.now, ended_at, rank, size, watched,

@@ -3,17 +3,18 @@
 
 -- The first `p_depth` jobs of each lane, in order. An edge gives a row with no address instead.
 -- Lanes with one key have the same `key_number`.
-CREATE FUNCTION _candidates(p_lanes lane[], p_depth integer, p_skipped bigint[])
+CREATE FUNCTION _candidates(p_lanes lane[], p_depth integer, p_missed missed)
 RETURNS SETOF candidate LANGUAGE sql STABLE AS $$
     SELECT job.*, l.key, l.rooms, l.ordinality::integer, l.key_number::integer, l.is_plain
     FROM (SELECT *, dense_rank() OVER (ORDER BY key) AS key_number
           FROM unnest(p_lanes) WITH ORDINALITY) l,
     LATERAL (
         SELECT * FROM _ready_from(l.pair, l.rank, l.run_at, l.seq, NULL)
-        WHERE NOT l.is_edge AND l.key = '' AND seq <> ALL (p_skipped)
+        WHERE NOT l.is_edge AND l.key = '' AND seq <> ALL (p_missed.seqs)
         UNION ALL
         SELECT * FROM _keyed_from(l.pair, l.key, l.rank, l.run_at, l.seq, NULL)
-        WHERE NOT l.is_edge AND l.key <> '' AND seq <> ALL (p_skipped)
+        WHERE NOT l.is_edge AND l.key <> '' AND l.key <> ALL (p_missed.keys)
+          AND seq <> ALL (p_missed.seqs)
         UNION ALL
         SELECT l.rank, l.run_at, l.seq, 0, NULL WHERE l.is_edge
         LIMIT least(p_depth, l.jobs + 1)) job
@@ -23,7 +24,7 @@ $$;
 -- Chooses jobs until the claim is full, or until a job that was not read could be next.
 CREATE FUNCTION _choose(
     p_request request, p_claims claims, p_lanes lane[], p_gates integer, p_depth integer,
-    p_skipped bigint[], OUT o_jobs candidate[], OUT o_last candidate, OUT o_stop choice_stop,
+    p_missed missed, OUT o_jobs candidate[], OUT o_last candidate, OUT o_stop choice_stop,
     OUT o_retry_at float8
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -40,7 +41,7 @@ BEGIN
     o_jobs := '{}';
     o_stop := 'no jobs';
     <<jobs>>
-    FOR v_job IN SELECT * FROM _candidates(p_lanes, p_depth, p_skipped) LOOP
+    FOR v_job IN SELECT * FROM _candidates(p_lanes, p_depth, p_missed) LOOP
         IF v_job.address IS NULL THEN
             o_stop := 'edge';
             EXIT;
@@ -76,9 +77,32 @@ BEGIN
     END IF;
 END $$;
 
--- Takes the chosen jobs. Also gives those that someone else had locked, and the last lane's number.
+CREATE FUNCTION _meets_keyed_gate(p_rooms room[]) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT EXISTS (SELECT FROM unnest(p_rooms) WHERE keyed)
+$$;
+
+-- Locks these rows of `keyed`, and gives those that may be taken. At a keyed gate, a job that
+-- someone else has locked keeps its turn, so the later jobs of its key are left too.
+CREATE FUNCTION _lock_in_turn(p_jobs candidate[], p_addresses tid[])
+RETURNS tid[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_locked tid[] := ARRAY(
+        SELECT ctid FROM keyed WHERE ctid = ANY (p_addresses) FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF cardinality(v_locked) = cardinality(p_addresses) THEN
+        RETURN v_locked;
+    END IF;
+    RETURN ARRAY(
+        SELECT address FROM (
+            SELECT address, bool_and(address = ANY (v_locked) OR NOT _meets_keyed_gate(rooms))
+                OVER (PARTITION BY key ORDER BY ordinality) AS has_turn
+            FROM unnest(p_jobs) WITH ORDINALITY WHERE key <> '') AS jobs
+        WHERE has_turn AND address = ANY (v_locked));
+END $$;
+
+-- Takes the chosen jobs. Also gives those that it had to leave, if any, and the last lane's number.
 CREATE FUNCTION _take_chosen(
-    p_request request, p_jobs candidate[], INOUT io_claims claims, OUT o_missed bigint[],
+    p_request request, p_jobs candidate[], INOUT io_claims claims, OUT o_missed missed,
     OUT o_width integer
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -95,11 +119,11 @@ BEGIN
         v_ready := _take_ready(p_request, v_jobs.ready);
     END IF;
     IF v_jobs.keyed IS NOT NULL THEN
-        v_keyed := _take_keyed(p_request, v_jobs.keyed);
+        v_keyed := _take_keyed(p_request, _lock_in_turn(p_jobs, v_jobs.keyed));
     END IF;
     IF cardinality(v_ready.seqs || v_keyed.seqs) < cardinality(p_jobs) THEN
-        o_missed := ARRAY(
-            SELECT unnest(v_jobs.seqs) EXCEPT SELECT unnest(v_ready.seqs || v_keyed.seqs));
+        SELECT array_agg(seq), array_agg(key) FILTER (WHERE _meets_keyed_gate(rooms)) INTO o_missed
+        FROM unnest(p_jobs) WHERE seq NOT IN (SELECT unnest(v_ready.seqs || v_keyed.seqs));
     END IF;
     io_claims.keyless := io_claims.keyless || v_jobs.keyless;
     io_claims := _with_jobs(io_claims, p_request.now, v_jobs.seqs, v_jobs.run_ats, (
@@ -149,7 +173,8 @@ DECLARE
     v_wanted integer := _wanted(p_request, cardinality(p_claims.seqs));
     v_width integer := v_wanted;
     v_spare integer := 0;
-    v_skipped bigint[] := '{}';
+    v_missed missed := ('{}', '{}');
+    v_rounds_missed integer := 0;
     v_open record;
     v_choice record;
     v_took record;
@@ -161,12 +186,15 @@ BEGIN
             RETURN _claim_ungated(p_request, p_fronts, p_claims, v_open.o_retry_at);
         END IF;
         v_choice := _choose(p_request, p_claims, v_open.o_lanes, cardinality(p_gates.gates),
-                            _share(v_wanted, cardinality(v_open.o_lanes)), v_skipped);
+                            _share(v_wanted, cardinality(v_open.o_lanes)), v_missed);
         v_took := _take_chosen(p_request, v_choice.o_jobs, p_claims);
         p_claims := v_took.io_claims;
         p_claims.retry_at := least(p_claims.retry_at, v_open.o_retry_at, v_choice.o_retry_at);
+        v_missed := (v_missed.seqs || (v_took.o_missed).seqs,
+                     v_missed.keys || (v_took.o_missed).keys);
         IF p_gates.has_rates THEN
-            PERFORM _spend(p_request.ns, p_request.now, p_gates.gates, v_choice.o_jobs);
+            PERFORM _spend(p_request.ns, p_request.now, p_gates.gates, v_choice.o_jobs,
+                           v_missed.seqs);
         END IF;
         IF p_gates.keyed_pairs > 0 THEN
             PERFORM _advance_lanes(v_open.o_lanes, v_choice.o_last);
@@ -175,8 +203,12 @@ BEGIN
             p_claims.more := v_choice.o_stop = 'full';
             RETURN p_claims;
         END IF;
+        -- A narrow gate passes one locked job a round, and all workers would wait for that.
+        v_rounds_missed := v_rounds_missed + ((v_took.o_missed).seqs IS NOT NULL)::integer;
+        IF p_claims.locks_gates AND v_rounds_missed = 8 THEN
+            RETURN p_claims;
+        END IF;
 
-        v_skipped := v_skipped || v_took.o_missed;
         v_wanted := _wanted(p_request, cardinality(p_claims.seqs));
         IF v_choice.o_stop <> 'edge' THEN
             v_width := 2 * v_took.o_width;
@@ -187,6 +219,7 @@ BEGIN
             v_width := 4 * v_width;
             v_spare := v_width;
         END IF;
+        v_width := least(v_width, 10000000);  -- More than any claim reads, and short of overflow.
         p_fronts := _fronts_past(p_fronts, NULL)
             || ARRAY(SELECT f FROM unnest(p_fronts) f WHERE has_keys);
     END LOOP;

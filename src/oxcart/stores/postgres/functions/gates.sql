@@ -156,9 +156,11 @@ BEGIN
     END IF;
 END $$;
 
--- Counts these jobs against their gates' rates, and clears away some claims that no longer count.
-CREATE FUNCTION _spend(p_ns bigint, p_now float8, p_gates gate[], p_jobs candidate[])
-RETURNS void LANGUAGE plpgsql AS $$
+-- Counts these jobs, but for those that were missed, against their gates' rates. Also clears away
+-- some claims that no longer count.
+CREATE FUNCTION _spend(
+    p_ns bigint, p_now float8, p_gates gate[], p_jobs candidate[], p_missed bigint[]
+) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH expired AS (
         DELETE FROM rates WHERE ctid = ANY (ARRAY(
@@ -168,7 +170,8 @@ BEGIN
     INSERT INTO rates AS r (ns, gate, key, claims, until)
     SELECT p_ns, p_gates[gate].name, key, claims, _counts_until(p_now, p_gates[gate].window)
     FROM (SELECT (room).gate, CASE WHEN (room).keyed THEN key ELSE '' END, count(*)
-          FROM (SELECT key, unnest(rooms) AS room FROM unnest(p_jobs)) AS passed
+          FROM (SELECT key, unnest(rooms) AS room FROM unnest(p_jobs)
+                WHERE seq <> ALL (p_missed)) AS passed
           GROUP BY 1, 2) AS spent (gate, key, claims)
     WHERE p_gates[gate].rate IS NOT NULL
     ON CONFLICT (key, gate, ns, until) DO UPDATE SET claims = r.claims + excluded.claims;

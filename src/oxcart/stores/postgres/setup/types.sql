@@ -63,6 +63,9 @@ CREATE TYPE candidate AS (
     rooms room[], lane integer, key_number integer, is_plain boolean
 );
 
+-- The jobs that a claim had to leave for someone else's lock, and the keys that wait for them.
+CREATE TYPE missed AS (seqs bigint[], keys text[]);
+
 -- Why a choice ended: the claim was full, no job was left, or it came to an edge or to the last
 -- job that was read from a lane.
 CREATE TYPE choice_stop AS ENUM ('full', 'no jobs', 'edge', 'depth');
