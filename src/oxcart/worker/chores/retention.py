@@ -1,24 +1,60 @@
 """Deleting what has been kept for long enough."""
 
+import logging
+import math
+import threading
 from time import monotonic
 
 from oxcart.engine.waiting import seen_by_all_waiters
+from oxcart.errors import StoreError
 from oxcart.model import JobFilter, State
-from oxcart.worker.chores.chore import Chore
+from oxcart.worker.chores.chore import Chore, WorkerView
+
+log = logging.getLogger("oxcart.worker")
 
 PAGE = 2000
 TRIM_PAGE = 10_000
 """Stores with a cap keep their jobs in memory, so this must keep up with the fastest drain."""
 DONE_WITH = JobFilter((State.COMPLETED, State.CANCELLED))
+LONGEST_REST = 5.0
 
 
 class Retention(Chore):
+    """Has a thread of its own, as a page can take longer than several exchanges."""
+
+    def __init__(self, worker: WorkerView) -> None:
+        super().__init__(worker)
+        self._store = worker.engine.store
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="oxcart-retention", daemon=True)
+        self._thread.start()
+
     def run(self) -> float:
-        store, retention, began = self.engine.store, self.engine.settings.retention, monotonic()
+        return math.inf
+
+    def close(self) -> None:
+        self._is_over.set()
+        self._thread.join(1)
+
+    def _work(self) -> None:
+        while True:
+            rest = 1.0
+            try:
+                rest = self._delete_a_page()
+            except StoreError as error:
+                log.debug("Retention will be tried again: %s", error)
+            except Exception:
+                log.exception("Retention failed, and will be tried again")
+            if self._is_over.wait(rest):
+                return
+
+    def _delete_a_page(self) -> float:
+        """Returns the seconds until the next."""
+        store, retention, began = self._store, self.engine.settings.retention, monotonic()
         seen = seen_by_all_waiters(store)
         purged = store.purge(DONE_WITH, min(seen, store.now() - retention), PAGE)
         trimmed = store.trim(seen, TRIM_PAGE)
         if purged == PAGE or trimmed == TRIM_PAGE:
             # Deleting a job is cheaper than running one, so a third of the time keeps up.
             return 2 * (monotonic() - began)
-        return min(max(retention / 2, 0.5), 5)
+        return min(max(retention / 2, 0.5), LONGEST_REST)
