@@ -17,6 +17,7 @@ from oxcart.stores.contract import Conflict
 from oxcart.stores.postgres import pool, schema
 from oxcart.stores.postgres.errors import ConnectionLost
 from oxcart.testing.contract.rig import PATIENCE, START, ids, job, job_in, jobs, move, want
+from tests.support import eventually
 from tests.support.postgres import opened
 
 ONE_PER_KEY = Gate("keys", tasks=("t", "u"), keyed=True, concurrency=1)
@@ -57,6 +58,22 @@ def test_a_job_that_is_locked_keeps_its_turn_in_its_key(postgres_url, task, slot
         assert START < offer.retry_at < START + 1
         other.rollback()
         assert rig.claim(gate) == ["first", "second"][:slots]
+
+
+def test_jobs_that_arrive_while_a_claim_waits_keep_their_order(postgres_server, postgres_url):
+    with (
+        opened(postgres_url) as rig,
+        ThreadPoolExecutor() as threads,
+        psycopg.connect(postgres_url) as rival,
+    ):
+        rig.put(job("apart", task="u", key="l"))
+        gates = "SELECT pg_advisory_xact_lock(hashtextextended('gates', %s))"
+        rival.execute(gates, [rig.store._session.ns])
+        claiming = threads.submit(rig.claim, ONE_PER_KEY)
+        eventually(lambda: postgres_server.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        rig.put(job("first", key="k"), job("second", task="u", key="k"))
+        rival.rollback()
+        assert claiming.result() + rig.claim(ONE_PER_KEY) == ["apart", "first"]
 
 
 @pytest.mark.parametrize("count", [3, 100_000])

@@ -40,17 +40,22 @@ CREATE FUNCTION _new_cursor(p_ns bigint) RETURNS claim_cursor LANGUAGE sql AS $$
         FROM pairs, unnest('{false,true}'::boolean[]) AS has_keys WHERE ns = p_ns)
 $$;
 
+-- The tallies of jobs that have been queued since a snapshot.
+CREATE FUNCTION _arrivals(p_ns bigint, p_seen pg_snapshot)
+RETURNS SETOF tallies LANGUAGE sql STABLE AS $$
+    SELECT * FROM tallies WHERE xid >= pg_snapshot_xmax(p_seen) AND rank IS NOT NULL AND ns = p_ns
+    UNION ALL
+    SELECT * FROM tallies
+    WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(p_seen))) AND rank IS NOT NULL AND ns = p_ns
+$$;
+
 -- A cursor's marks, moved back to what has arrived since its snapshot.
 CREATE FUNCTION _marks(p_ns bigint, p_seen pg_snapshot, p_marks mark[])
 RETURNS SETOF mark LANGUAGE sql STABLE AS $$
     SELECT DISTINCT ON (pair, has_keys) * FROM (
         SELECT * FROM unnest(p_marks)
         UNION ALL
-        SELECT pair, has_keys, rank, run_at, seq FROM tallies
-        WHERE xid >= pg_snapshot_xmax(p_seen) AND rank IS NOT NULL AND ns = p_ns
-        UNION ALL
-        SELECT pair, has_keys, rank, run_at, seq FROM tallies
-        WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(p_seen))) AND rank IS NOT NULL AND ns = p_ns
+        SELECT pair, has_keys, rank, run_at, seq FROM _arrivals(p_ns, p_seen)
     ) AS places
     ORDER BY pair, has_keys, rank, run_at, seq
 $$;
@@ -90,7 +95,7 @@ END $$;
 -- tasks given are those with a gate that is not keyed.
 CREATE FUNCTION _survey(
     p_ns bigint, p_cursor claim_cursor, p_gated_queues text[], p_gated_tasks text[],
-    OUT o_fronts front[], OUT o_parked_until float8, OUT o_cursor text
+    OUT o_fronts front[], OUT o_parked_until float8, OUT o_seen pg_snapshot, OUT o_cursor text
 ) LANGUAGE plpgsql AS $$
 BEGIN
     IF _is_usable(p_cursor) IS NOT TRUE THEN
@@ -100,10 +105,10 @@ BEGIN
                m.pair, has_keys, first.rank, first.run_at, first.seq, queue, task,
                NOT has_keys AND queue <> ALL (p_gated_queues) AND task <> ALL (p_gated_tasks),
                parked_until)::front),
-           min(parked_until),
+           min(parked_until), pg_current_snapshot(),
            (pg_current_snapshot(), p_cursor.born_at, _clock(NULL), array_agg(
                (m.pair, has_keys, first.rank, first.run_at, first.seq)::mark))::claim_cursor::text
-    INTO o_fronts, o_parked_until, o_cursor
+    INTO o_fronts, o_parked_until, o_seen, o_cursor
     FROM _marks(p_ns, p_cursor.seen, p_cursor.marks) m
     CROSS JOIN LATERAL (
         SELECT rank, run_at, seq, NULL::float8 AS parked_until

@@ -30,14 +30,14 @@ END $$;
 -- Serves one want, a JSON object with the fields of `Want`, from each of its queues in turn.
 CREATE FUNCTION _claim(
     p_ns bigint, p_worker text, p_now float8, p_want jsonb, p_max_bytes bigint, p_gates text,
-    p_fronts front[], p_claims claims
+    p_fronts front[], p_seen pg_snapshot, p_claims claims
 ) RETURNS claims LANGUAGE plpgsql AS $$
 DECLARE
     v_request request := (
         p_ns, p_worker, p_now, _clock(p_now),
         cardinality(p_claims.seqs) + (p_want -> 'count')::integer,
         cardinality(p_claims.seqs) + least(p_want -> 'free', p_want -> 'count')::integer,
-        p_claims.bytes + p_max_bytes)::request;
+        p_claims.bytes + p_max_bytes, p_seen)::request;
     v_queue record;
     v_gates gate[];
 BEGIN
@@ -130,7 +130,7 @@ BEGIN
             v_claims.retry_at := NULL;
         END IF;
         v_claims := _claim(p_ns, p_worker, p_now, p_wants -> i, p_max_bytes, p_gates,
-                           v_survey.o_fronts, v_claims);
+                           v_survey.o_fronts, v_survey.o_seen, v_claims);
         o_ends := o_ends || cardinality(v_claims.seqs);
         o_mores := o_mores || v_claims.more;
         o_retry_ats := o_retry_ats || v_claims.retry_at;

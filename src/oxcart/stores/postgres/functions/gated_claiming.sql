@@ -77,6 +77,26 @@ BEGIN
     END IF;
 END $$;
 
+-- Those of these jobs that are before all keyed jobs that others have queued since the fronts were
+-- found. Where tasks share their keys, a new job of one may be seen and an earlier one of another
+-- not.
+CREATE FUNCTION _before_arrivals(
+    p_request request, p_queue text, p_tasks text[], p_jobs candidate[]
+) RETURNS candidate[] LANGUAGE plpgsql AS $$
+DECLARE
+    v_first record;
+BEGIN
+    SELECT rank, run_at, seq INTO v_first FROM _arrivals(p_request.ns, p_request.seen) a
+    WHERE has_keys AND xid <> pg_current_xact_id()
+      AND (SELECT queue = p_queue AND task = ANY (p_tasks) FROM pairs WHERE pair = a.pair)
+    ORDER BY rank, run_at, seq LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN p_jobs;
+    END IF;
+    RETURN p_jobs[:(SELECT count(*) FROM unnest(p_jobs)
+                    WHERE (rank, run_at, seq) < (v_first.rank, v_first.run_at, v_first.seq))];
+END $$;
+
 CREATE FUNCTION _meets_keyed_gate(p_rooms room[]) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT EXISTS (SELECT FROM unnest(p_rooms) WHERE keyed)
 $$;
@@ -170,6 +190,7 @@ CREATE FUNCTION _claim_in_rounds(
     p_request request, p_fronts front[], p_gates gate_set, p_claims claims
 ) RETURNS claims LANGUAGE plpgsql AS $$
 DECLARE
+    v_queue text := p_fronts[1].queue;
     v_wanted integer := _wanted(p_request, cardinality(p_claims.seqs));
     v_width integer := v_wanted;
     v_spare integer := 0;
@@ -177,6 +198,7 @@ DECLARE
     v_rounds_missed integer := 0;
     v_open record;
     v_choice record;
+    v_jobs candidate[];
     v_took record;
 BEGIN
     LOOP
@@ -187,17 +209,24 @@ BEGIN
         END IF;
         v_choice := _choose(p_request, p_claims, v_open.o_lanes, cardinality(p_gates.gates),
                             _share(v_wanted, cardinality(v_open.o_lanes)), v_missed);
-        v_took := _take_chosen(p_request, v_choice.o_jobs, p_claims);
+        v_jobs := v_choice.o_jobs;
+        IF p_gates.shares_keys THEN
+            v_jobs := _before_arrivals(p_request, v_queue, p_gates.keyed_tasks, v_jobs);
+        END IF;
+        v_took := _take_chosen(p_request, v_jobs, p_claims);
         p_claims := v_took.io_claims;
         p_claims.retry_at := least(p_claims.retry_at, v_open.o_retry_at, v_choice.o_retry_at);
         v_missed := (v_missed.seqs || (v_took.o_missed).seqs,
                      v_missed.keys || (v_took.o_missed).keys);
         IF p_gates.has_rates THEN
-            PERFORM _spend(p_request.ns, p_request.now, p_gates.gates, v_choice.o_jobs,
-                           v_missed.seqs);
+            PERFORM _spend(p_request.ns, p_request.now, p_gates.gates, v_jobs, v_missed.seqs);
         END IF;
         IF p_gates.keyed_pairs > 0 THEN
             PERFORM _advance_lanes(v_open.o_lanes, v_choice.o_last);
+        END IF;
+        IF cardinality(v_jobs) < cardinality(v_choice.o_jobs) THEN
+            p_claims.retry_at := p_request.now;
+            RETURN p_claims;
         END IF;
         IF v_took.o_missed IS NULL AND v_choice.o_stop IN ('full', 'no jobs') THEN
             p_claims.more := v_choice.o_stop = 'full';

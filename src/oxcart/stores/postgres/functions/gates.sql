@@ -26,7 +26,8 @@ BEGIN
            (SELECT count(*) FROM unnest(p_fronts) WHERE has_keys AND rank < _last_rank()),
            bool_or(concurrency IS NOT NULL OR key_caps <> '{}' OR rate IS NOT NULL),
            bool_or(keyed AND (concurrency IS NOT NULL OR key_caps <> '{}')),
-           bool_or(rate IS NOT NULL)
+           bool_or(rate IS NOT NULL),
+           bool_or(keyed AND cardinality(tasks) > 1)
     INTO v_set FROM unnest(p_gates) g
     WHERE queue = p_fronts[1].queue OR tasks && ARRAY(SELECT task FROM unnest(p_fronts));
     RETURN v_set;

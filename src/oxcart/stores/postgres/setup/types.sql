@@ -13,9 +13,10 @@ CREATE TYPE front AS (
     queue text COLLATE "C", task text COLLATE "C", is_plain boolean, parked_until float8
 );
 
--- One want. `clock` is null unless a test has set it.
+-- One want. `clock` is null unless a test has set it. Its fronts are as of the snapshot `seen`.
 CREATE TYPE request AS (
-    ns bigint, worker text, clock float8, now float8, count integer, free integer, bytes bigint
+    ns bigint, worker text, clock float8, now float8, count integer, free integer, bytes bigint,
+    seen pg_snapshot
 );
 
 -- Jobs that have just become running, in any order. A key or a ledger counts as history.
@@ -44,7 +45,7 @@ CREATE TYPE gate AS (
 -- The gates of one queue's jobs, with what a claim asks about them.
 CREATE TYPE gate_set AS (
     gates gate[], keyed_tasks text[], keyed_pairs integer, has_caps boolean, caps_keys boolean,
-    has_rates boolean
+    has_rates boolean, shares_keys boolean
 );
 
 -- How many more jobs may pass a gate, by its number in a set. If the rate is what limits that,
