@@ -41,7 +41,9 @@ def _race(bench: Bench, store: str, title: str, workload: Workload, peers: list[
 
 def _latency(bench: Bench, store: str, workload: Workload, contestant: Contestant) -> Sample:
     # Uneven rests keep jobs from falling into step with a worker that polls.
-    rests, warm_up = random.Random(0), bench.scaled(WARM_UP)
+    rests = random.Random(0)
+    # Each task runs once first, or most of the jobs that are timed would be a task's first ever.
+    warm_up = bench.scaled(max(WARM_UP, workload.tasks))
     waits: list[float] = []
     with bench.arena(store, workload, contestant) as arena:
         arena.start_workers(processes=bench.conditions.processes)
