@@ -17,7 +17,7 @@ from tests.support import free_port
         (["add", "a=1", "c=2"], "no parameter 'c'"),
         (["add", "1"], "name=value"),
         (["add", "--args", "[1]"], "--args must be a JSON object"),
-        (["refuse", "--args", '{"a": ' + "[" * 5000 + "]" * 5000 + "}"], "--args must be"),
+        (["refuse", "--args", '{"a": ' + "[" * 60_000 + "]" * 60_000 + "}"], "--args must be"),
         (["refuse", "a=" + "[" * 500 + "]" * 500], "nested"),
         (["ad", "a=1"], "did you mean 'shop.add'?"),
         (["add", "a=1", "--priority", "99999"], "priority must be"),
