@@ -102,7 +102,7 @@ class Poller:
         pauses, binding = self._worker.selector.controls.pauses, self.binding
         if self._stopping.is_set():
             return "stopped"
-        if pauses.all and any(pauses.covering(binding.queue, n) for n in binding.definition.names):
+        if pauses.all and pauses.covering(binding.queue, *binding.definition.names):
             return "paused"
         return "breaker_open" if any(gate.concurrency == 0 for gate in self._gates()) else None
 
