@@ -10,10 +10,10 @@ from benchmarks.arena import Arena
 from benchmarks.bench import Bench
 from benchmarks.contestants import OXCART_COMMAND
 from benchmarks.groups import SHARED, scenario
+from benchmarks.groups.million import MILLION
 from benchmarks.processes import Program
 from benchmarks.results import Figure, Row, Sample, Target
 
-MILLION = 1_000_000
 FEW = 50_000
 FLAT = Target(goal=0.8)
 LOOK_EVERY = 0.02

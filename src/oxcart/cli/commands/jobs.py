@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from oxcart import checks
 from oxcart.app import App
 from oxcart.cli import output, parsing, safeguards
 from oxcart.cli.errors import CommandError
@@ -174,7 +173,7 @@ def _filter(app: App, states: Collection[str], task: str | None, queue: str | No
 
 def _by_id(app: App, ids: Sequence[str], states: Collection[State]) -> Selection:
     """An unknown id stops the command before it does anything."""
-    rows = find(app.engine, list(filter(checks.is_name, ids)), bare=True)
+    rows = find(app.engine, ids, bare=True)
     if unknown := [id for id in ids if id not in rows]:
         raise not_found(unknown[0])
     return Selection(app.engine, JobFilter(list(states)), math.inf, list(rows))

@@ -15,7 +15,7 @@ from oxcart.model import State
 NO_WORKER = "No worker is running. Start one with: oxcart worker MODULE"
 
 
-def sections(stats: Stats, by_task: bool = False) -> Iterator[RenderableType]:
+def sections(stats: Stats, by_task: bool) -> Iterator[RenderableType]:
     kind, groups = ("Task", stats.tasks) if by_task else ("Queue", stats.queues)
     yield groups_table(kind, groups) if groups else "No jobs."
     if stats.workers:
