@@ -19,7 +19,6 @@ from oxcart.engine.waiting import Ending, Watch, not_found
 from oxcart.errors import JobCancelled, JobFailed, OxcartError, UsageError, WaitTimeout
 from oxcart.jobcontext import refuse_in_job
 from oxcart.model import ENDED, JobRow, State
-from oxcart.policy.ledger import read_terms
 
 if TYPE_CHECKING:
     from oxcart.engine.core import Engine
@@ -111,7 +110,7 @@ class Job(Generic[R_co]):
         Cancelling a batch cancels its members too.
         """
         row = self._row(bare=True)
-        if read_terms(row.options).is_batch and row.state is State.WAITING:
+        if actions.is_waiting_batch(row):
             actions.cancel_batch(self._engine, self.id)
             return True
         return actions.cancel(self._engine, [row.id]) > 0

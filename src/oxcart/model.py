@@ -214,6 +214,10 @@ class JobFilter(Struct, frozen=True):
     queue: str | None = None
     task: str | None = None
 
+    def matches(self, jobs: "JobRow | Count") -> bool:
+        in_state = not self.states or jobs.state in self.states
+        return in_state and self.queue in (None, jobs.queue) and self.task in (None, jobs.task)
+
 
 class Count(Struct, frozen=True):
     """How many jobs of one task, in one queue, are in one state."""

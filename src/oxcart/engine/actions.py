@@ -55,6 +55,10 @@ def cancel(engine: Engine, ids: Sequence[str]) -> int:
     return len(rows)
 
 
+def is_waiting_batch(row: JobRow) -> bool:
+    return row.state is State.WAITING and read_terms(row.options).is_batch
+
+
 def cancel_batch(engine: Engine, id: str) -> int:
     # The batch goes first, or the ends of its members would release it.
     cancel(engine, [id])

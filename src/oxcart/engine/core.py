@@ -119,17 +119,7 @@ class Engine:
         return definition
 
     def pause_terms(self) -> PauseTerms:
-        """Live workers speak for the tasks and queues that this process has not declared."""
-        terms, tasks, queues = (
-            self.registry.pause_terms(),
-            self.registry.tasks,
-            self.registry.queues,
-        )
-        for theirs in (worker.pause_terms for worker in live_presences(self.store)):
-            terms.names |= {k: v for k, v in theirs.names.items() if k not in tasks}
-            terms.task_modes |= {k: v for k, v in theirs.task_modes.items() if k not in tasks}
-            terms.queue_modes |= {k: v for k, v in theirs.queue_modes.items() if k not in queues}
-        return terms
+        return self.registry.pause_terms(live_presences(self.store))
 
     def before_blocking(self, call: str) -> None:
         for guard in list(self.wait_guards):

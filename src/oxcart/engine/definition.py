@@ -54,10 +54,8 @@ class Definition:
         handler = _handler_of(target)
         self.target = target
         self.max_payload = max_payload
-        self.module_spec = getattr(
-            sys.modules.get(getattr(target, "__module__", "")), "__spec__", None
-        )
         self.module: str = getattr(target, "__module__", "")
+        self.module_spec = getattr(sys.modules.get(self.module), "__spec__", None)
         self.name = checks.name("A task's name", options.get("name") or _default_name(target))
         self.names = (self.name, *checks.names("aliases", options.get("aliases", ())))
         self.queue = checks.name("queue", options.get("queue", "default"))

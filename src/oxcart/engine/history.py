@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
+from oxcart.engine.controls import version_of
 from oxcart.model import Change
 from oxcart.stores.contract import Store
 
@@ -131,6 +132,6 @@ def adding(store: Store, periods: Mapping[int, Period]) -> Change:
             kept[key] = Period(start)
         kept[key].add(period)
     return Change(
-        expect={key: records[key].version if key in records else 0 for key in keys},
+        expect={key: version_of(records, key) for key in keys},
         records={key: msgspec.msgpack.encode(period) for key, period in kept.items()},
     )

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from oxcart import formats
 from oxcart.engine.controls import Controls
 from oxcart.engine.presence import PauseTerms, Presence, live_presences
 from oxcart.model import ENDED, Gate, JobFilter, JobRow, State
@@ -113,11 +114,15 @@ class Obstacles:
 
     @cached_property
     def _pause_terms(self) -> PauseTerms:
-        return self._engine.pause_terms()
+        return self._engine.registry.pause_terms(self._live_workers)
+
+    @cached_property
+    def _live_workers(self) -> list[Presence]:
+        return live_presences(self._store)
 
     @cached_property
     def _workers(self) -> list[Presence]:
-        return [worker for worker in live_presences(self._store) if not worker.stopping]
+        return [worker for worker in self._live_workers if not worker.stopping]
 
     @cached_property
     def _gates(self) -> list[Gate]:
@@ -134,4 +139,4 @@ def _for_key(key: str) -> str:
 
 
 def _clock(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return formats.absolute(datetime.fromtimestamp(time, UTC))

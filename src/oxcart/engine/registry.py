@@ -1,15 +1,18 @@
 """The tasks and queues that an app has declared."""
 
+from collections.abc import Container, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from oxcart import checks
 from oxcart.engine.definition import Definition, PauseMode
-from oxcart.engine.presence import PauseTerms
+from oxcart.engine.presence import PauseTerms, Presence
 from oxcart.errors import ConfigurationError
 from oxcart.model import Gate
 from oxcart.modules import module_file
 from oxcart.policy.limits import Limit
+
+T = TypeVar("T")
 
 
 class QueueOptions(NamedTuple):
@@ -78,13 +81,19 @@ class Registry:
                 sharing.setdefault(name, (limit, []))[1].extend(definition.names)
         return gates + [limit.gate(name, tasks=tasks) for name, (limit, tasks) in sharing.items()]
 
-    def pause_terms(self) -> PauseTerms:
+    def pause_terms(self, workers: Iterable[Presence] = ()) -> PauseTerms:
+        """`workers` speak for the tasks and queues that are not declared here."""
         tasks, queues = list(self.tasks.items()), list(self.queues.items())
-        return PauseTerms(
+        terms = PauseTerms(
             {name: task.names for name, task in tasks if len(task.names) > 1},
             {name: task.when_paused for name, task in tasks if task.when_paused != "hold"},
             {name: queue.when_paused for name, queue in queues if queue.when_paused != "hold"},
         )
+        for theirs in (worker.pause_terms for worker in workers):
+            terms.names |= _without(theirs.names, self.tasks)
+            terms.task_modes |= _without(theirs.task_modes, self.tasks)
+            terms.queue_modes |= _without(theirs.queue_modes, self.queues)
+        return terms
 
     def _check_shared_limit(self, definition: Definition) -> None:
         limit = definition.limit
@@ -99,6 +108,10 @@ class Registry:
                     f"{definition.name} and {other.name} share a limit but disagree on it: "
                     f"{limit} and {other.limit}"
                 )
+
+
+def _without(by_name: Mapping[str, T], names: Container[str]) -> dict[str, T]:
+    return {name: value for name, value in by_name.items() if name not in names}
 
 
 def _redefines(new: Definition, old: Definition) -> bool:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from oxcart.engine import actions
 from oxcart.engine.core import Engine
 from oxcart.engine.resolver import find
-from oxcart.model import ENDED, Count, JobFilter, JobRow, State
-from oxcart.policy.ledger import read_terms
+from oxcart.model import ENDED, JobFilter, JobRow, State
 
 UNFINISHED = frozenset(State) - ENDED
 
@@ -36,7 +35,7 @@ class Selection:
         jobs: Counter[tuple[State, str]] = Counter()
         if not (self.ids or self.where):
             for count in self.engine.store.counts():
-                if matches(self.which, count):
+                if self.which.matches(count):
                     jobs[count.state, count.task] += count.jobs
             return Tally(jobs)
         pages = self._pages()
@@ -48,7 +47,7 @@ class Selection:
         """Returns how many were cancelled. As with one job, a batch takes its members with it."""
         cancelled = 0
         for page in self._pages():
-            batches = [row.id for row in page if _is_waiting_batch(row)]
+            batches = [row.id for row in page if actions.is_waiting_batch(row)]
             members = [id for of in batches for id in actions.parent_ids(self.engine.store, of)]
             # Batches go first, or the ends of their members would release them.
             cancelled += actions.cancel(self.engine, [*batches, *members, *(r.id for r in page)])
@@ -84,16 +83,7 @@ class Selection:
         return [
             row
             for row in rows
-            if matches(self.which, row)
+            if self.which.matches(row)
             and (row.ended_at or row.created_at) <= self.as_of
             and (self.where is None or self.where(row))
         ]
-
-
-def matches(which: JobFilter, jobs: Count | JobRow) -> bool:
-    in_state = not which.states or jobs.state in which.states
-    return in_state and which.queue in (None, jobs.queue) and which.task in (None, jobs.task)
-
-
-def _is_waiting_batch(row: JobRow) -> bool:
-    return row.state is State.WAITING and read_terms(row.options).is_batch

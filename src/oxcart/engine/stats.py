@@ -70,7 +70,7 @@ def gather(engine: Engine) -> Stats:
     counts, controls, now = store.counts(), Controls.read(store), store.now()
     pauses = controls.pauses
     return Stats(
-        jobs=_by_state(counts),
+        jobs=jobs_by_state(counts),
         queues=_groups("queue", counts, pauses, now),
         tasks=_groups("task", counts, pauses, now),
         workers=[_worker(worker, now) for worker in store.workers()],
@@ -106,7 +106,7 @@ def is_idle(
     return all(pauses.covering(queue, *terms.names_of(task)) for queue, task in pending)
 
 
-def _by_state(counts: Iterable[Count]) -> dict[State, int]:
+def jobs_by_state(counts: Iterable[Count]) -> dict[State, int]:
     jobs = dict.fromkeys(State, 0)
     for count in counts:
         jobs[count.state] += count.jobs
@@ -121,7 +121,7 @@ def _groups(
         grouped.setdefault(getattr(count, kind), []).append(count)
     groups = {}
     for name, own in sorted(grouped.items()):
-        jobs, pause = _by_state(own), pauses.of(kind, name)
+        jobs, pause = jobs_by_state(own), pauses.of(kind, name)
         oldest = min((count.oldest for count in own if count.oldest is not None), default=now)
         groups[name] = GroupStats(
             jobs, jobs[State.QUEUED], max(0.0, now - oldest), pause and pause.mode

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from oxcart import formats
 from oxcart.policy.cron import Cron
 
 Overlap = Literal["skip", "queue", "allow"] | int
@@ -54,7 +55,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
         if self.cron is not None:
             return _cron_words(_cron(self.cron, self.timezone))
         if self.every is None:
-            return f"Once, at {datetime.fromtimestamp(self.at or 0, UTC):%Y-%m-%d %H:%M:%S} UTC"
+            return f"Once, at {formats.absolute(datetime.fromtimestamp(self.at or 0, UTC))}"
         unit, length = next((u for u in _UNITS if self.every % u[1] == 0), _UNITS[-1])
         return f"Every {unit}" if self.every == length else f"Every {self.every / length:g} {unit}s"
 

@@ -169,8 +169,9 @@ class Pool:
 
     def _count(self, kind: Kind) -> int:
         """A solo runner that is leaving counts while it runs a job, or the cap would not hold."""
-        leaving = (r for r in self.runners if r.kind is kind is SOLO and r.is_retiring)
-        return len(self._active(kind)) + sum(runner.has_jobs() for runner in leaving)
+        if kind is SHARED:
+            return len(self._active(kind))
+        return sum(r.kind is SOLO and (not r.is_retiring or r.has_jobs()) for r in self.runners)
 
     def _active(self, kind: Kind) -> list[RunnerHandle]:
         return [runner for runner in self.runners if runner.kind is kind and not runner.is_retiring]

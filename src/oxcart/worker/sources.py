@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from oxcart.model import Claim, Move, Offer, Want
 from oxcart.worker.chores.chore import Chore
+from oxcart.worker.unsettled import Outcomes
 
 
 class Source(Chore):
@@ -17,9 +18,7 @@ class Source(Chore):
         """Give up jobs that are ready to run. Call `worker.nudge` when there are new ones."""
 
     @abstractmethod
-    def settle(
-        self, claims: Sequence[Claim], moves: Sequence[Move]
-    ) -> tuple[list[Claim], list[Move]]:
+    def settle(self, claims: Sequence[Claim], moves: Sequence[Move]) -> Outcomes:
         """Hear how jobs from `take` ended, and return the outcomes for the next exchange to record.
 
         Those come here again if it fails, and `notice` hears of them once it has not.

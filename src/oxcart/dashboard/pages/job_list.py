@@ -9,7 +9,6 @@ from oxcart import checks
 from oxcart.dashboard import search, web
 from oxcart.dashboard.pages import job
 from oxcart.dashboard.view import View
-from oxcart.engine.selection import matches
 from oxcart.model import JobRow, State
 
 
@@ -30,7 +29,7 @@ def job_list(view: View) -> Response:
     counts, by_state = store.counts(), Counter[State]()
     in_any_state = replace(which, states=())
     for count in counts:
-        if matches(in_any_state, count):
+        if in_any_state.matches(count):
             by_state[count.state] += count.jobs
     return view.render(
         "job_list",

@@ -230,7 +230,7 @@ class RedisStore(Store):
         while cursor is not None and (step := min(limit - len(page), STEP)) > 0:
             cursor, rows = self._run("scan", cursor=cursor, limit=step, **request)
             found = replies.rows_by_id(rows, bare).values()
-            page += (row for row in found if _matches(which, row))
+            page += (row for row in found if which.matches(row))
         return page
 
     def counts(self) -> list[Count]:
@@ -329,11 +329,3 @@ class RedisStore(Store):
 
 def _steps(items: Sequence[str]) -> Iterator[Sequence[str]]:
     return (items[start : start + STEP] for start in range(0, len(items), STEP))
-
-
-def _matches(which: JobFilter, row: JobRow) -> bool:
-    return (
-        (not which.states or row.state in which.states)
-        and which.queue in (None, row.queue)
-        and which.task in (None, row.task)
-    )

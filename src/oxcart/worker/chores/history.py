@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from oxcart.engine.controls import until_no_conflict
 from oxcart.engine.history import FINEST, SETTLES_IN, Period, adding, bucket
+from oxcart.engine.stats import jobs_by_state
 from oxcart.errors import StoreError
 from oxcart.model import Change, Claim, Exchanged, Move, State
 from oxcart.policy.ledger import read_ledger
@@ -75,9 +76,8 @@ class HistoryWriter(Chore):
         last = msgspec.json.decode(record.value, type=DepthSample) if record else DepthSample()
         if now < last.next_at:
             return
-        began, jobs = monotonic(), dict.fromkeys(State, 0)
-        for count in store.counts():
-            jobs[count.state] += count.jobs
+        began = monotonic()
+        jobs = jobs_by_state(store.counts())
         rest = min((monotonic() - began) / DEPTH_SAMPLE_SHARE, 60)
         sample = DepthSample(FINEST.start_of(now + rest) + FINEST.step)
         store.apply(
